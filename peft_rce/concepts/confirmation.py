@@ -12,7 +12,7 @@ from ..routing.router import HOLD_STATE_SIZE, Embedder
 from ..routing.space import KeySpace
 from ..routing.table import DEFAULT_STRICTNESS
 from ..routing.tokens import UNKNOWN_ID, TokenBatch
-from ..utils.transfer import read_tensors
+from ..utils.transfer import read_tensors, upload_tensor
 
 REQUEST_WINDOW = 160
 """The number of tokens at the end of a prompt from which the encoder's text is taken."""
@@ -50,7 +50,7 @@ class Confirmation:
     ) -> tuple[Tensor, Tensor] | None:
         mask, device = batch.attention_mask, is_nominated.device
         input_ids = torch.where(mask, batch.input_ids, UNKNOWN_ID)
-        previous = input_ids[:, :0] if self.get_previous_ids is None else self.get_previous_ids().to(device)
+        previous = input_ids[:, :0] if self.get_previous_ids is None else upload_tensor(self.get_previous_ids(), device)
         tensors = torch.cat([previous, input_ids], dim=1), batch.start_mask, is_nominated.view_as(mask) & mask
         all_ids, starts, nominated, opened = read_tensors(*(t.int() for t in (*tensors, is_open.view_as(mask)[:, -1])))
         self.is_prompt_open, offset, prompts = bool(opened.any()), previous.shape[1], []
@@ -60,4 +60,6 @@ class Confirmation:
             prompts.append(ids[ids >= 0][-REQUEST_WINDOW:].tolist())
         if not prompts:
             return None
-        return torch.from_numpy(numpy.flatnonzero(nominated)).to(device), encode_prompts(space, prompts).to(device)
+        return upload_tensor(numpy.flatnonzero(nominated), device), upload_tensor(
+            encode_prompts(space, prompts), device
+        )

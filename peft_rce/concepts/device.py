@@ -15,6 +15,7 @@ from ..routing.space import Pooler
 from ..routing.table import KeyTable
 from ..routing.tournament import Stage, Tournament, compute_mean_direction
 from ..routing.view_gates import Discriminant, LinearProbes
+from ..utils.transfer import use_cpu_default
 from .edit import Edit
 from .library import FACTS, Concept, KeyGate, Library
 
@@ -26,6 +27,7 @@ def use_plain_tensors(device: torch.device) -> AbstractContextManager[object]:
     stack = ExitStack()
     stack.enter_context(torch.inference_mode(False))
     stack.enter_context(torch.no_grad())
+    stack.enter_context(use_cpu_default())
     for device_type in {"cpu", device.type}:
         stack.enter_context(torch.autocast(device_type, enabled=False))
     return stack

@@ -17,6 +17,7 @@ from ..routing.moments import Covariance
 from ..routing.space import EncoderSpec, KeySpace
 from ..routing.tokens import MAX_DELIMITER_LENGTH, TurnFormat
 from ..routing.view_gates import LinearProbes, PoolingSpec
+from ..utils.transfer import use_cpu_default
 from .edit import Edit
 from .library import Concept, Event, EventKind, KeyGate, Layout, Library
 from .stored_keys import KEY_TENSOR_NAMES, KeyReader, serialize_facts, serialize_keys, serialize_negatives
@@ -141,6 +142,7 @@ def _serialize_keyed_concepts(concepts: Sequence[Concept]) -> dict[str, Tensor]:
     }
 
 
+@use_cpu_default()
 def deserialize_library(tensors: Mapping[str, Tensor]) -> SavedLibrary:
     """Return the inverse of `serialize_library`, for any format version.
 

@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from ..evaluation.inference import use_evaluation_mode
 from ..utils.location import Name
 from ..utils.progress import Progress, add_stage_suffix, ignore_progress
+from ..utils.transfer import use_cpu_default
 from .export import Crystal
 from .job import CrystallizationJob, Data
 from .settings import CrystalSettings
@@ -61,7 +62,7 @@ def crystallize(
         ValueError: If `data` is routed to no concept that can be crystallized, or `into` is not a plain LoRA.
         KeyError: If `concepts` names an unknown concept.
     """
-    with torch.inference_mode(False), use_evaluation_mode(model):
+    with torch.inference_mode(False), use_cpu_default(), use_evaluation_mode(model):
         job = CrystallizationJob(model, data, tokenizer, replay, into, concepts, generic, settings, progress)
         result = job.create_crystal(None, progress)
     if result.report.lossy and not allow_lossy:
@@ -95,6 +96,6 @@ def crystallize_each(
         ValueError: If `data` is routed to no concept that can be crystallized, or `into` is not a plain LoRA.
         KeyError: If `concepts` names an unknown concept.
     """
-    with torch.inference_mode(False), use_evaluation_mode(model):
+    with torch.inference_mode(False), use_cpu_default(), use_evaluation_mode(model):
         job = CrystallizationJob(model, data, tokenizer, replay, into, concepts, generic, settings, progress)
         return {id: job.create_crystal(id, add_stage_suffix(progress, id)) for id in list(job.selection.splits)}

@@ -11,6 +11,7 @@ from ..concepts.library import Layout, Library
 from ..routing.pooling import normalize_states
 from ..routing.view_gates import LearnedGate
 from ..utils.distributed import broadcast_object, distribute_like, gather_full_tensor
+from ..utils.transfer import use_cpu_default
 from .config import DEFAULT_RANK, EvolutionConfig
 from .generator import create_generator_weights, generate_basis
 from .losses import compute_gate_entropy, compute_orthonormality_error, compute_overlap
@@ -71,6 +72,7 @@ class CandidateParameters(nn.Module):
     def get_read_scale(self, read: Tensor) -> Tensor | float:
         return 1.0 if self.read_scale is None else self.read_scale.to(read)
 
+    @use_cpu_default()
     def create_initial_weights(self) -> dict[str, Tensor]:
         layout, config = self.layout, self.config
         s, d, r = len(layout.target_layers), layout.hidden_size, layout.rank

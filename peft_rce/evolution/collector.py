@@ -15,6 +15,7 @@ from ..data import IGNORE_INDEX
 from ..routing.pooling import normalize_states
 from ..routing.tokens import TokenBatch
 from ..routing.view_gates import pool_views
+from ..utils.transfer import upload_tensor
 from .examples import TrainingExample, select_evenly
 from .losses import compute_entropy, compute_failure_score, compute_kl_and_gradient
 from .prompts import pool_sequences
@@ -45,7 +46,7 @@ class _Positions(NamedTuple):
             for number, (row, own) in enumerate(zip(rows, columns, strict=True))
             for rank, column in enumerate(select_evenly(own, _MAX_SCORED_POSITIONS).tolist())
         ]
-        batch_indices, positions, examples, ranks = torch.tensor(entries, device=device).view(-1, 4).unbind(1)
+        batch_indices, positions, examples, ranks = upload_tensor(entries, device).view(-1, 4).unbind(1)
         return cls((batch_indices, positions), examples, ranks, len(rows))
 
     def scatter_values(self, values: Tensor, padding: float) -> Tensor:
@@ -107,9 +108,9 @@ class StatisticsCollector:
         if plan.has_failure_score:
             scores = scored.scatter_values(compute_failure_score(log_probs), torch.nan)
             values[:, Column.FAILURE_SCORE] = scores.nanquantile(0.5, dim=1, interpolation="lower")
-        records = torch.tensor([(e.digest, len(e.labeled), e.trigger) for e in examples], device=self._device)
+        records = upload_tensor([(e.digest, len(e.labeled), e.trigger) for e in examples], self._device)
         features, view_features = (t.new_zeros(len(examples), t.shape[1]) for t in self.statistics[2:4])
-        tokens = torch.tensor([_list_tokens(example) for example in examples], device=self._device)
+        tokens = upload_tensor([_list_tokens(example) for example in examples], self._device)
         self.statistics = BatchStatistics(records, values, features, view_features, *self.statistics[4:-1], tokens)
         if plan.reference is not None and inputs is not None:
             self._compare_libraries(inputs, plan.reference, log_probs)
@@ -206,7 +207,7 @@ class StatisticsCollector:
         own = [(e, *sample) for e in examples for sample in list_positive_samples(e, bos_token_id)]
         locations = [(e.batch_index, int(e.positions[_get_feature_offset(e)])) for e in examples]
         locations += [(example.batch_index, int(example.positions[offset])) for example, offset, _ in own]
-        packed = forward.pooled.features.select(torch.tensor(locations, device=self._device).unbind(1)).pack_vectors()
+        packed = forward.pooled.features.select(upload_tensor(locations, self._device).unbind(1)).pack_vectors()
         features, records = compute_auxiliary_samples(
             runner, forward.library, examples, self._plan.auxiliary, self._plan.step
         )
@@ -222,7 +223,7 @@ class StatisticsCollector:
         samples = torch.cat([packed[len(examples) :], *(part.to(self._device) for part in features)])
         self.statistics = self.statistics._replace(
             features=packed[: len(examples)],
-            sample_records=torch.tensor(records, device=self._device),
+            sample_records=upload_tensor(records, self._device),
             sample_features=clear_unused_suffixes(samples, records, space),
         )
 

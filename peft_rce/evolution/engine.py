@@ -18,6 +18,7 @@ from ..concepts.library import Concept, Event, Library
 from ..data import IGNORE_INDEX
 from ..routing.tokens import TokenBatch
 from ..utils.distributed import gather_full_tensor
+from ..utils.transfer import use_cpu_default
 from . import planning
 from .admission import AdmissionResult, describe_full_library, evaluate_admission, is_revisited
 from .candidate import CandidateParameters
@@ -163,6 +164,7 @@ class EvolutionEngine:
 
     # The forward pass
 
+    @use_cpu_default()
     def prepare_space(self, runner: Runner) -> None:
         """Give the library the key space that its next keys need."""
         self._runner = runner
@@ -244,6 +246,7 @@ class EvolutionEngine:
 
     # The optimizer's step
 
+    @use_cpu_default()
     def decide_step(self, *, is_new_run: bool) -> StepDecision:
         """Act on the examples since the last step, of which there must be statistics."""
         self._require_ownership()

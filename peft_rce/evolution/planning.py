@@ -17,6 +17,7 @@ from ..routing.keys import MAX_SUFFIX_THRESHOLD, Trigger
 from ..routing.space import Pooled
 from ..routing.tokens import TokenBatch
 from ..routing.view_gates import ViewGate
+from ..utils.transfer import upload_tensor
 from .admission import is_admission_certain
 from .candidate import CandidateParameters, Weights
 from .invariance import Invariance
@@ -80,14 +81,14 @@ def edits_prompts(library: Library) -> bool:
     """Return whether the library can apply before the end of a prompt, where the candidate must then see its effect."""
     if "edits prompts" not in library.cache:
         tables = [concept.gate.keys for concept in library.concepts if isinstance(concept.gate, KeyGate)]
-        triggers = torch.cat([torch.zeros(0), *(keys.trigger for keys in tables)])
+        triggers = torch.cat([torch.zeros(0, device="cpu"), *(keys.trigger for keys in tables)])
         library.cache["edits prompts"] = len(tables) < len(library) or bool((triggers == Trigger.ANYWHERE).any())
     return bool(library.cache["edits prompts"])
 
 
 @torch.compiler.disable
 def upload_gate_override(weights: NDArray, batch: TokenBatch, pooled: Pooled | None) -> Tensor:
-    return torch.from_numpy(weights).to((batch.attention_mask if pooled is None else pooled.turns.stop).device)
+    return upload_tensor(weights, (batch.attention_mask if pooled is None else pooled.turns.stop).device)
 
 
 def infer_gate_override(state: CandidateState | None, batch: TokenBatch, pooled: Pooled | None) -> Tensor:

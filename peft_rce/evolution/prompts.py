@@ -13,6 +13,7 @@ from ..concepts.library import Library
 from ..routing.features import PooledFeatures
 from ..routing.space import KeySpace, Pooled
 from ..routing.tokens import TokenBatch
+from ..utils.transfer import upload_tensor
 from .runner import Runner, pad_sequences
 
 if TYPE_CHECKING:
@@ -135,7 +136,7 @@ def pool_sequences(runner: Runner, library: Library, sequences: Sequence[list[in
     for start in range(0, len(sequences), _POOLED_SEQUENCES):
         group = sequences[start : start + _POOLED_SEQUENCES]
         states = torch.nn.utils.rnn.pad_sequence([s[layer] for s in runner.compute_states(group, [layer])], True)
-        batch = TokenBatch.from_input_ids(pad_sequences(group)["input_ids"].to(states.device))
+        batch = TokenBatch.from_input_ids(upload_tensor(pad_sequences(group)["input_ids"], states.device))
         with torch.autocast(states.device.type, enabled=False):
             features, turns, _ = get_pooler(library, states.device).pool_features(states, batch)
         for index, sequence in enumerate(group):

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..concepts.library import Library
 from ..routing.keys import Trigger
 from ..routing.space import KeySpace
+from ..utils.transfer import upload_tensor
 from .examples import TrainingExample, select_evenly
 from .negatives import sample_negative_prompt, sample_passage
 from .prompts import augment_prompt, compute_digest, pool_sequences
@@ -81,9 +82,7 @@ class SampleRecord(NamedTuple):
 def clear_unused_suffixes(packed: Tensor, records: Sequence[SampleRecord], space: KeySpace) -> Tensor:
     """Return `packed` with zeros for the suffixes that no key needs, because a suffix nearly identifies one token."""
     negative_roles = (Role.NEGATIVE_PROMPT, Role.NEGATIVE_TEXT)
-    is_used = torch.tensor(
-        [[r.trigger == Trigger.SUFFIX or r.role in negative_roles] for r in records], device=packed.device
-    )
+    is_used = upload_tensor([[r.trigger == Trigger.SUFFIX or r.role in negative_roles] for r in records], packed.device)
     features = space.unpack_features(packed)
     return features._replace(suffix=features.suffix * is_used).pack_vectors()
 
@@ -211,7 +210,7 @@ class SampleBuffer:
             group_sizes[record.group] += record.role == Role.POSITIVE
             sources[slot] = row
         if sources:
-            index = torch.tensor([list(sources), list(sources.values())], device=self.features.device)
+            index = upload_tensor([list(sources), list(sources.values())], self.features.device)
             self.features[index[0]] = features.to(self.features.device)[index[1]]
 
     def add_tokens(self, source: int, prompt: list[int], completion: list[int]) -> None:

@@ -220,7 +220,7 @@ def parse_inputs(
         # Position ids restart after the padding that a mask of more dimensions hides.
         attention_mask = torch.ones(shape, dtype=torch.bool, device=device)
     if is_continued is None:
-        is_continued = torch.as_tensor(0 if cache is None else count_cached_tokens(cache), device=device) > 0
+        is_continued = attention_mask & (cache is not None and count_cached_tokens(cache) > 0)
     start_mask = attention_mask & (attention_mask.cumsum(1) == 1) & ~is_continued
     if positions is not None:
         start_mask = start_mask | (attention_mask & (positions.to(device)[0 if positions.ndim == 3 else ...] == 0))

@@ -17,6 +17,7 @@ from transformers import AutoModel, AutoTokenizer
 from ..routing.space import EncoderSpec
 from ..utils.batching import batch_by_length
 from ..utils.location import LoadError, Location
+from ..utils.transfer import upload_tensor
 
 logger = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ class SentenceEncoder:
         sequences = [ids or [0] for ids in sequences]
         for group in batch_by_length(list(map(len, sequences)), max_tokens=_BATCH_TOKENS):
             rows = [torch.tensor(sequences[index], device="cpu") for index in group]
-            input_ids = torch.nn.utils.rnn.pad_sequence(rows, True, -1).to(device)
+            input_ids = upload_tensor(torch.nn.utils.rnn.pad_sequence(rows, True, -1), device)
             mask = input_ids >= 0
             with torch.autocast(device.type, enabled=False):
                 states = self._model(input_ids=input_ids.clamp(min=0), attention_mask=mask.long())[0]

@@ -13,6 +13,7 @@ from ..concepts.edit import Edit, LayerEdit, compute_delta, compute_fact_delta
 from ..concepts.library import KeyGate, Library
 from ..routing.keys import MAX_HOLD, Trigger
 from ..routing.tokens import MAX_DELIMITER_LENGTH
+from ..utils.transfer import upload_tensor
 
 
 @dataclass
@@ -86,7 +87,7 @@ class HeldEdits:
                 concepts[library, target].append(index)
         self.fact_indices = [index for vectors in facts.values() for index in vectors]
         self._facts = [
-            (layers, torch.tensor(list(vectors), device=device), torch.stack(list(vectors.values())).float())
+            (layers, upload_tensor(list(vectors), device), torch.stack(list(vectors.values())).float())
             for layers, vectors in facts.items()
         ]
         by_shape: dict[tuple[tuple[int, ...], int], list[tuple[list[LayerEdit], list[int]]]] = defaultdict(list)
@@ -97,7 +98,7 @@ class HeldEdits:
         for (layers, _), entries in by_shape.items():
             # Each concept has one row of tokens, padded with -1.
             width = max(len(indices) for _, indices in entries)
-            rows = torch.tensor([indices + [-1] * (width - len(indices)) for _, indices in entries], device=device)
+            rows = upload_tensor([indices + [-1] * (width - len(indices)) for _, indices in entries], device)
             self._concepts.append((layers, [edits for edits, _ in entries], rows.clamp(min=0), (rows >= 0)[..., None]))
 
     def edit_layer_input(self, layer: int, hidden_states: Tensor) -> Tensor:

@@ -17,6 +17,7 @@ from ..concepts.library import Library
 from ..routing.keys import Trigger
 from ..routing.router import HOLD_STATE_SIZE
 from ..routing.tokens import UNKNOWN_ID, TokenBatch
+from ..utils.transfer import upload_tensor
 from .held_routes import HeldEdits, HeldRoute, has_only_reply_keys
 from .paged_state import ScheduledSequence
 
@@ -41,7 +42,8 @@ class _Bucket:
         columns = torch.arange(max(sequence.length for sequence in sequences))
         mask, indices = columns < lengths, offsets + columns.minimum(lengths - 1)
         host_tensors = mask, mask & (positions + columns == 0), indices, indices[mask], mask.flatten().nonzero()[:, 0]
-        mask, start_mask, self.indices, self.destinations, self.sources = (t.to(input_ids.device) for t in host_tensors)
+        tensors = (upload_tensor(tensor, input_ids.device) for tensor in host_tensors)
+        mask, start_mask, self.indices, self.destinations, self.sources = tensors
         self._batch = TokenBatch(mask, start_mask, input_ids.flatten()[self.indices].long())
         self._forwards: list[LibraryForward] = []
 
@@ -235,7 +237,7 @@ def _resume_routing(sequence: ScheduledSequence, route: HeldRoute) -> None:
     routing.held = None
     if route.key_states:
         states = torch.stack(route.key_states)[None]
-        input_ids = torch.tensor([sequence.generated_ids[:-1]], device=states.device)
+        input_ids = upload_tensor([sequence.generated_ids[:-1]], states.device)
         forward = routing.snapshot.factories[0](TokenBatch(input_ids >= 0, input_ids < 0, input_ids))
         forward.match_keys(states, _get_state(sequence)[None].to(states.device))
         routing.state = [None if (state := forward.get_state()) is None else state[0, -1].clone()]

@@ -20,6 +20,7 @@ from ..routing.space import KeySpace
 from ..routing.tokens import TurnFormat
 from ..utils.batching import batch_by_length
 from ..utils.distributed import gather_full_tensor, gather_rows
+from ..utils.transfer import upload_tensor
 from .context import AuxiliaryForward, SharedPrefixCache, StopForward, run_auxiliary
 from .decoder import Decoder
 from .delimiters import find_system_separator, find_tool_format, find_turn_format
@@ -226,7 +227,7 @@ class DecoderRunner:
 
     def _call_backbone(self, inputs: Mapping[str, object], auxiliary: AuxiliaryForward) -> Tensor:
         device = self.device
-        inputs = {name: value.to(device) if isinstance(value, Tensor) else value for name, value in inputs.items()}
+        inputs = {name: upload_tensor(v, device) if isinstance(v, Tensor) else v for name, v in inputs.items()}
         try:
             with (
                 run_auxiliary(auxiliary),

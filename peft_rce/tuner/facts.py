@@ -13,6 +13,7 @@ from ..editing.fact_rows import encode_phrasings, find_prompt_owners
 from ..editing.facts import AddedFacts, add_facts
 from ..modeling.runner import DecoderRunner
 from ..utils.progress import Progress, ignore_progress
+from ..utils.transfer import use_cpu_default
 from .adapter import Adapter
 
 
@@ -75,6 +76,7 @@ class Facts:
         """Add or correct facts of this adapter, as `RCEModel.add_facts` describes."""
         return add_facts(self.adapter.engine, self.runner, rows, tokenizer, negatives, progress)
 
+    @use_cpu_default()
     def remove(self, fact_ids: str | Iterable[str]) -> None:
         """Erase facts of this adapter, as `RCEModel.remove_facts` describes."""
         engine = self.adapter.engine

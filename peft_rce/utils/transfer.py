@@ -1,11 +1,28 @@
-"""Reading tensors back to the host. Each read waits for the device, so several tensors share one."""
+"""Transfers between the host and a device. Each read waits for the device, so several tensors share one."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 
 import numpy
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 _HOST_TYPES = {torch.int64: numpy.int64, torch.int32: numpy.int32, torch.float32: numpy.float32}
+
+
+@contextmanager
+def use_cpu_default() -> Iterator[None]:
+    """Undo `torch.set_default_device` in a block or function that creates host tensors without naming a device."""
+    with nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu"):
+        yield
+
+
+def upload_tensor(values: ArrayLike | Tensor, device: torch.device) -> Tensor:
+    """Return `values` as a tensor on `device`, without waiting for the kernels that are queued there."""
+    tensor = values if isinstance(values, Tensor) else torch.as_tensor(values, device="cpu")
+    # CUDA copies pageable memory before the call returns. MPS may read it after it is freed.
+    return tensor.to(device, non_blocking=tensor.is_cpu and device.type != "mps")
 
 
 def read_tensors(*tensors: Tensor) -> list[NDArray]:

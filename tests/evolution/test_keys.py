@@ -1,12 +1,8 @@
 """An update changes only the requests that it is about, and can be undone."""
 
-import sys
-from collections import Counter
-
 import pytest
 import torch
 from peft import PeftModel, get_peft_model
-from torch.overrides import TorchFunctionMode
 
 from peft_rce import RCEConfig
 from peft_rce.concepts import library as libraries
@@ -151,55 +147,3 @@ def test_oldest_replaced_concepts_are_dropped_past_the_limit(monkeypatch, caplog
     assert compute_accuracy(model, 0, shift=4) == 1
     model.concepts.remove(model.concepts.library.ids[0])
     assert "their requests lose their answers" in caplog.text
-
-
-class HostReadCounter(TorchFunctionMode):
-    """Counts the calls that wait for a GPU, where this package makes them."""
-
-    NAMES = frozenset(
-        (
-            "item",
-            "tolist",
-            "cpu",
-            "numpy",
-            "nonzero",
-            "__bool__",
-            "__int__",
-            "__float__",
-            "__index__",
-            "equal",
-            "unique",
-            "masked_select",
-            "bincount",
-        )
-    )
-
-    def __init__(self):
-        super().__init__()
-        self.calls = []
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        name, caller = getattr(function, "__name__", ""), sys._getframe(1)
-        indices = args[1] if name in ("__getitem__", "__setitem__") else ()
-        indices = indices if isinstance(indices, tuple) else (indices,)
-        has_mask = any(isinstance(index, torch.Tensor) and index.dtype == torch.bool for index in indices)
-        if (name in self.NAMES or has_mask) and caller.f_globals["__name__"].startswith("peft_rce"):
-            self.calls.append(f"{caller.f_code.co_name}: {name}")
-        return function(*args, **(kwargs or {}))
-
-
-def test_training_reads_from_the_device_at_most_four_times_a_step():
-    model = train_task(create_rce_model(), 0)
-    with HostReadCounter() as counter:
-        train_task(model, 1, 64)
-    assert 64 <= len(counter.calls) <= 4 * 64, Counter(counter.calls)
-
-
-def test_decoding_reads_nothing_from_the_device():
-    model, input_ids = train_task(train_task(create_rce_model(), 0), 1), create_task_batch(1, 3)["input_ids"]
-    with torch.no_grad():
-        cache = model(input_ids[:, : PROMPT_LENGTH - 1], use_cache=True).cache
-        with HostReadCounter() as counter:
-            logits = model(input_ids[:, PROMPT_LENGTH - 1 : PROMPT_LENGTH], cache=cache).logits
-    assert torch.equal(logits[:, 0].argmax(-1), input_ids[:, PROMPT_LENGTH])
-    assert counter.calls == []

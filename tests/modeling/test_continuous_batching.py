@@ -45,9 +45,13 @@ def create_prompts(seed=0):
     return [*prompts, [25], *(prompts[0] + rng.choices(range(20, 60), k=count) for count in (1, 2, 2, 9, 40))]
 
 
-def generate_batch(model, prompts, *, sample_count=1, **options):
+def generate_batch(model, prompts, *, sample_count=1, token_count=6, **options):
     generation_config = GenerationConfig(
-        max_new_tokens=6, eos_token_id=-1, do_sample=sample_count > 1, top_k=None, num_return_sequences=sample_count
+        max_new_tokens=token_count,
+        eos_token_id=-1,
+        do_sample=sample_count > 1,
+        top_k=None,
+        num_return_sequences=sample_count,
     )
     options = {"page_size": 4, "num_blocks": 128, "max_batch_tokens": 128, "return_logprobs": True} | options
     outputs = list(model.generate_batch(prompts, generation_config, ContinuousBatchingConfig(**options)).values())

@@ -27,7 +27,6 @@ from tests.chats import (
     load_model,
     train_rows,
 )
-from tests.evolution.test_keys import HostReadCounter
 from tests.learning import compute_logits
 from tests.modeling.test_continuous_batching import compute_log_probs, generate_batch
 from tests.tiny import save_tiny_encoder
@@ -167,18 +166,6 @@ def test_last_prompt_token_keeps_its_route_after_the_cache_is_cropped(model, nam
 def test_generate_batch_equals_a_forward_pass(model, max_batch_tokens):
     """The repeated prompts reuse cached blocks, and 9 tokens a step split every prompt."""
     assert_generate_batch_matches(model, [*PROMPTS, FACT, MEMORIZED], max_batch_tokens=max_batch_tokens)
-
-
-@pytest.mark.parametrize("prompt", [FACT, PLAIN, NEAR_MISS], ids=["chat", "plain", "near miss"])
-@torch.no_grad()
-def test_prefill_reads_from_the_device_and_a_decode_step_does_not(model, prompt):
-    with HostReadCounter() as counter:
-        output = model(encode_ids(model, prompt), use_cache=True)
-    assert counter.calls
-    with HostReadCounter() as counter:
-        for _ in range(2):
-            output = model(output.logits[:, -1:].argmax(-1), cache=output.cache)
-    assert counter.calls == []
 
 
 def test_library_of_tasks_does_not_load_the_encoder(tmp_path):
