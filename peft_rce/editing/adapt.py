@@ -19,6 +19,7 @@ from ..evolution.losses import compute_failure_score
 from ..modeling.runner import DecoderRunner
 from ..modeling.training_step import TrainingStep, compute_loss
 from ..utils.distributed import run_locally
+from ..utils.transfer import use_cpu_default
 
 EXAMPLE_STEPS = 24
 PROMPT_STEPS = 6
@@ -147,7 +148,7 @@ def _train(
     weights, was_training = list(parameters.parameters()), parameters.training
     previous = [(weight.requires_grad, weight.grad) for weight in weights]
     try:
-        with torch.inference_mode(False), torch.enable_grad():
+        with torch.inference_mode(False), torch.enable_grad(), use_cpu_default():
             step = TrainingStep(engine, runner, rows, cache_bytes, is_sharded=runner.is_sharded)
             parameters.train().requires_grad_().zero_grad()
             optimizer = torch.optim.AdamW(weights, learning_rate, weight_decay=0.0)

@@ -19,7 +19,7 @@ def compute_overlaps(bases: Sequence[Tensor]) -> Tensor:
         (n, n): the mean over target layers, from 0 to 1. Its expected value for random bases is r / d.
     """
     count = len(bases)
-    total = torch.zeros(count, count)
+    total = torch.zeros(count, count, device="cpu")
     if not count:
         return total
     layer_count, rank = len(bases[0]), max(basis.shape[-1] for basis in bases)
