@@ -1,9 +1,12 @@
 """Recursive Concept Evolution as a PEFT tuner. Importing this package lets every PEFT loader read its adapters."""
 
 from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING
 
 from wrapt import register_post_import_hook
+
+from .integrations import require_tested_version
 
 if TYPE_CHECKING:
     from .concepts.library import Concept as Concept
@@ -46,7 +49,11 @@ def __getattr__(name: str) -> object:
     return getattr(import_module(_MODULE_BY_NAME[name], __name__), name)
 
 
-register_post_import_hook(lambda _: import_module(".integrations.registration", __name__), "peft")
-register_post_import_hook(
-    lambda _: import_module(".integrations.registration", __name__).register_callbacks(), "transformers.trainer"
-)
+def _import_registration() -> ModuleType:
+    for package in ("transformers", "peft"):
+        require_tested_version(package)
+    return import_module(".integrations.registration", __name__)
+
+
+register_post_import_hook(lambda _: _import_registration(), "peft")
+register_post_import_hook(lambda module: _import_registration().register_callbacks(module), "transformers.trainer")

@@ -2,17 +2,16 @@
 
 import inspect
 import logging
-from collections.abc import Callable
 from dataclasses import replace
-from functools import wraps
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from huggingface_hub import get_full_repo_name
 from peft import PeftModel
 from transformers import PreTrainedModel, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
+from ..modeling import upstream
 from ..sharing.card import CARD_NAME, Card
 from ..sharing.files import Token
 from ..sharing.hub import download_card, merge_cards
@@ -40,8 +39,8 @@ class CardCallback(TrainerCallback):
             # A callback does not receive its trainer, but the trainer's class is defined by now.
             from transformers import Trainer
 
-            _patch_method(Trainer, "create_model_card", _wrap_create_model_card)
-            _patch_method(Trainer, "push_to_hub", _wrap_push_to_hub)
+            _patch_method(Trainer, "create_model_card", _create_model_card)
+            _patch_method(Trainer, "push_to_hub", _push_to_hub)
             if args.push_to_hub and args.hub_strategy in ("checkpoint", "all_checkpoints"):
                 logger.warning(
                     "`hub_strategy=%r` uploads the optimizer's state, which contains the pooled states of individual "
@@ -57,13 +56,13 @@ class CardCallback(TrainerCallback):
             _fetch_card(model, args, None, args.hub_revision, args.hub_token)
 
 
-def _patch_method(trainer_class: type["Trainer"], name: str, wrap: Callable[[Method], Method]) -> None:
+def _patch_method(trainer_class: type["Trainer"], name: str, wrapper: Method) -> None:
     method = vars(trainer_class).get(name)
     if inspect.isfunction(method) and method not in _patches:
-        _patches.add(patched := wrap(method))
-        setattr(trainer_class, name, patched)
+        upstream.wrap_method(trainer_class, name, wrapper)
+        _patches.add(vars(trainer_class)[name])
     for subclass in trainer_class.__subclasses__():
-        _patch_method(subclass, name, wrap)
+        _patch_method(subclass, name, wrapper)
 
 
 def _get_rce_model(trainer: "Trainer") -> PeftModel | PreTrainedModel | None:
@@ -72,41 +71,30 @@ def _get_rce_model(trainer: "Trainer") -> PeftModel | PreTrainedModel | None:
     return model if get_rce_configs(model) and trainer.is_world_process_zero() else None
 
 
-def _wrap_create_model_card(create: Method) -> Method:
-    @wraps(create)
-    def create_model_card(self: "Trainer", *args: object, **kwargs: object) -> object:
-        if (model := _get_rce_model(self)) is None:
-            return create(self, *args, **kwargs)
-        path = Path(self.args.output_dir, CARD_NAME)
-        card = Card.from_file(path)
-        # Finding PEFT's metadata there, `Trainer` would call a method that only `PeftModel` has.
-        path.unlink(missing_ok=True)
-        try:
-            result = create(self, *args, **kwargs)
-            written = Card.from_file(path)
-            training_text = "\n\n".join(filter(None, (written.text, written.training)))
-            card = Card(written.data, training=training_text).merge_earlier(card)
-        finally:
-            _write_card(card, model, path.parent, self.hub_model_id)
-        return result
-
-    return create_model_card
+def _create_model_card(create: Method, /, self: "Trainer", *args: object, **kwargs: object) -> object:
+    if (model := _get_rce_model(self)) is None:
+        return create(self, *args, **kwargs)
+    path = Path(self.args.output_dir, CARD_NAME)
+    card = Card.from_file(path)
+    # Finding PEFT's metadata there, `Trainer` would call a method that only `PeftModel` has.
+    path.unlink(missing_ok=True)
+    try:
+        result = create(self, *args, **kwargs)
+        written = Card.from_file(path)
+        training_text = "\n\n".join(filter(None, (written.text, written.training)))
+        card = Card(written.data, training=training_text).merge_earlier(card)
+    finally:
+        _write_card(card, model, path.parent, self.hub_model_id)
+    return result
 
 
-def _wrap_push_to_hub(push: Method) -> Method:
-    signature = inspect.signature(push)
-
-    @wraps(push)
-    def push_to_hub(self: "Trainer", *args: object, **kwargs: object) -> object:
-        if (model := _get_rce_model(self)) is not None:
-            arguments = signature.bind(self, *args, **kwargs).arguments
-            arguments.update(kwargs)
-            token = self.args.hub_token if arguments.get("token") is None else arguments["token"]
-            revision = arguments.get("revision") or self.args.hub_revision
-            _fetch_card(model, self.args, self.hub_model_id, revision, token)
-        return push(self, *args, **kwargs)
-
-    return push_to_hub
+def _push_to_hub(push: Method, /, self: "Trainer", *args: object, **kwargs: Any) -> object:
+    """`on_push_begin` does not receive this method's `token` and `revision`."""
+    if (model := _get_rce_model(self)) is not None:
+        arguments = inspect.signature(push).bind(self, *args, **kwargs).arguments | kwargs
+        token = self.args.hub_token if arguments.get("token") is None else arguments["token"]
+        _fetch_card(model, self.args, self.hub_model_id, arguments.get("revision") or self.args.hub_revision, token)
+    return push(self, *args, **kwargs)
 
 
 def _fetch_card(

@@ -6,11 +6,11 @@ optimizer's state, as bytes in a parameter group, which is where FSDP's checkpoi
 
 import io
 import logging
+from weakref import WeakSet
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
-from torch.optim.optimizer import StateDict, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, StateDict
 
 from ..evolution.candidate import CANDIDATE_PREFIX, CandidateParameters
 from ..tuner.adapter import Adapter, OptimizerBinding, get_bindings
@@ -27,6 +27,7 @@ _MOMENTS = {
     *("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer", "square_avg", "grad_avg", "sum"),
     *("state1", "state2", "absmax1", "absmax2"),
 }
+_hooked_optimizers: WeakSet[Optimizer] = WeakSet()
 
 
 def _find_bindings(optimizer: Optimizer) -> list[tuple[int, int, OptimizerBinding]]:
@@ -42,6 +43,7 @@ def _find_bindings(optimizer: Optimizer) -> list[tuple[int, int, OptimizerBindin
 
 def _decide_step(optimizer: Optimizer) -> None:
     for *_, binding in _find_bindings(optimizer):
+        _register_save_hook(optimizer)
         engine, was_stepping, binding.is_stepping = binding.engine, binding.is_stepping, True
         if not engine.has_pending_statistics:
             # An optimizer that wraps or extends another takes two nested steps on one gradient.
@@ -70,7 +72,7 @@ def _discard_unobserved_gradient(optimizer: Optimizer, parameters: CandidatePara
         parameters.zero_grad()
 
 
-def _run_before_step(optimizer: Optimizer, args: _Args, kwargs: _Kwargs) -> tuple[_Args, _Kwargs] | None:
+def run_before_step(optimizer: Optimizer, args: _Args, kwargs: _Kwargs) -> tuple[_Args, _Kwargs] | None:
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure) or not _find_bindings(optimizer):
         _decide_step(optimizer)
@@ -84,7 +86,7 @@ def _run_before_step(optimizer: Optimizer, args: _Args, kwargs: _Kwargs) -> tupl
     return ((args[0], run_closure, *args[2:]), kwargs) if args[1:] else (args, kwargs | {"closure": run_closure})
 
 
-def _run_after_step(optimizer: Optimizer, args: _Args, kwargs: _Kwargs) -> None:
+def run_after_step(optimizer: Optimizer, args: _Args, kwargs: _Kwargs) -> None:
     for group_index, _, binding in _find_bindings(optimizer):
         binding.is_stepping = False
         # A dropped step, or the outer of two nested steps, must not advance the average of the weights.
@@ -100,7 +102,13 @@ def reset_moments(optimizer: Optimizer, parameters: CandidateParameters) -> None
         state.update({key: value * 0 for key, value in state.items() if key in _MOMENTS and value is not None})
 
 
-def save_candidates(optimizer: Optimizer, state: StateDict) -> None:
+def _register_save_hook(optimizer: Optimizer) -> None:
+    if optimizer not in _hooked_optimizers:
+        _hooked_optimizers.add(optimizer)
+        optimizer.register_state_dict_post_hook(_save_candidates)
+
+
+def _save_candidates(optimizer: Optimizer, state: StateDict) -> None:
     """Add the candidates that `optimizer` trains to its `state`.
 
     The key is present without a candidate too, because FSDP loads only the keys that the new optimizer has.
@@ -126,6 +134,7 @@ def restore_candidates(optimizer: Optimizer) -> None:
             device = parameters.reference_parameter.device
             binding.engine.load_state_dict(torch.load(io.BytesIO(content), map_location=device, weights_only=True))
             binding.bind_optimizer(optimizer)
+            _register_save_hook(optimizer)
 
 
 def copy_libraries(source: nn.Module, target: nn.Module) -> None:
@@ -133,9 +142,3 @@ def copy_libraries(source: nn.Module, target: nn.Module) -> None:
     adapters = ([module for module in model.modules() if isinstance(module, Adapter)] for model in (source, target))
     for original, copy in zip(*adapters, strict=False):
         copy.engine.set_library(original.engine.library)
-
-
-def register_step_hooks() -> None:
-    """Run evolution around the step of every optimizer in the process."""
-    register_optimizer_step_pre_hook(_run_before_step)
-    register_optimizer_step_post_hook(_run_after_step)

@@ -3,11 +3,9 @@
 import inspect
 import tempfile
 from collections.abc import Callable
-from functools import wraps
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import CommitInfo
 from peft import PeftModel
 from peft.utils import SAFETENSORS_WEIGHTS_NAME
 from transformers import PreTrainedModel
@@ -20,13 +18,6 @@ from ..tuner.config import RCEConfig
 from ..utils.output import apply_umask
 
 Method = Callable[..., object]
-
-
-def patch_models() -> None:
-    """Wrap `save_pretrained` and `push_to_hub`. For a model with no RCE adapter, the wrappers change nothing."""
-    for model_class in (PeftModel, PreTrainedModel):
-        model_class.save_pretrained = _wrap_save_pretrained(model_class.save_pretrained)
-        model_class.push_to_hub = _wrap_push_to_hub(model_class.push_to_hub)
 
 
 def get_rce_configs(model: PeftModel | PreTrainedModel) -> dict[str, RCEConfig]:
@@ -48,52 +39,40 @@ def get_base_model_name(model: PeftModel | PreTrainedModel) -> str | None:
     return next(iter(get_rce_configs(model).values())).base_model_name_or_path or model.name_or_path or None
 
 
-def _wrap_save_pretrained(save: Method) -> Method:
-    signature = inspect.signature(save)
-
-    @wraps(save)
-    def save_pretrained(self: PeftModel | PreTrainedModel, *args: object, **kwargs: object) -> object:
-        if not get_rce_configs(self):
-            return save(self, *args, **kwargs)
-        bound = signature.bind(self, *args, **kwargs)
-        target = Path(bound.arguments["save_directory"])
-        # In these cases the original method writes nothing.
-        if not bound.arguments.get("is_main_process", True) or target.is_file():
-            return save(self, *args, **kwargs)
-        if bound.arguments.get("push_to_hub"):
-            # The original method derives the repository id from the name of the directory.
-            result = save(self, *args, **kwargs)
-            apply_umask([target / SAFETENSORS_WEIGHTS_NAME])
-            return result
-        with stage_files(target) as directory:
-            bound.arguments["save_directory"] = str(directory)
-            result = save(*bound.args, **bound.kwargs)
-            # Reading the files back also prevents an invalid library from replacing a valid one.
-            libraries = {name: saved.library for name, saved in read_adapters(directory).items()}
-            card = Card.from_file(target / CARD_NAME)
-            if libraries:
-                card = card.add_tags(Card.from_file(directory / CARD_NAME).tags)
-                card.describe_libraries(libraries, get_base_model_name(self)).write_file(directory / CARD_NAME)
-            elif (target / CARD_NAME).exists():
-                (directory / CARD_NAME).unlink(missing_ok=True)
+def save_model(save: Method, /, self: PeftModel | PreTrainedModel, *args: object, **kwargs: object) -> object:
+    """Wrap `save_pretrained`, so that it writes an RCE adapter atomically and with its card."""
+    if not get_rce_configs(self):
+        return save(self, *args, **kwargs)
+    bound = inspect.signature(save).bind(self, *args, **kwargs)
+    target = Path(bound.arguments["save_directory"])
+    # In these cases the original method writes nothing.
+    if not bound.arguments.get("is_main_process", True) or target.is_file():
+        return save(self, *args, **kwargs)
+    if bound.arguments.get("push_to_hub"):
+        # The original method derives the repository id from the name of the directory.
+        result = save(self, *args, **kwargs)
+        apply_umask([target / SAFETENSORS_WEIGHTS_NAME])
         return result
+    with stage_files(target) as directory:
+        bound.arguments["save_directory"] = str(directory)
+        result = save(*bound.args, **bound.kwargs)
+        # Reading the files back also prevents an invalid library from replacing a valid one.
+        libraries = {name: saved.library for name, saved in read_adapters(directory).items()}
+        card = Card.from_file(target / CARD_NAME)
+        if libraries:
+            card = card.add_tags(Card.from_file(directory / CARD_NAME).tags)
+            card.describe_libraries(libraries, get_base_model_name(self)).write_file(directory / CARD_NAME)
+        elif (target / CARD_NAME).exists():
+            (directory / CARD_NAME).unlink(missing_ok=True)
+    return result
 
-    return save_pretrained
 
-
-def _wrap_push_to_hub(push: Method) -> Method:
-    @wraps(push)
-    def push_to_hub(self: PeftModel | PreTrainedModel, *args: object, **kwargs: object) -> object:
-        method: Method = _push_adapter if get_rce_configs(self) else push
-        return method(self, *args, **kwargs)
-
-    return push_to_hub
-
-
-def _push_adapter(
-    model: PeftModel | PreTrainedModel, repo_id: str, *, max_shard_size: int | str | None = None, **options: Any
-) -> CommitInfo:
-    """Upload with the adapter's card, which transformers would replace. An adapter is never sharded."""
+def push_model(push: Method, /, self: PeftModel | PreTrainedModel, repo_id: str, *args: Any, **options: Any) -> object:
+    """Wrap `push_to_hub`, so that it uploads an RCE adapter with its own card, which transformers would replace."""
+    if not get_rce_configs(self):
+        return push(self, repo_id, *args, **options)
+    # An adapter is never sharded.
+    options.pop("max_shard_size", None)
     with tempfile.TemporaryDirectory() as directory:
-        model.save_pretrained(directory)
-        return upload_directory(Path(directory), repo_id, get_base_model_name(model), **options)
+        self.save_pretrained(directory)
+        return upload_directory(Path(directory), repo_id, get_base_model_name(self), *args, **options)

@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase, TrainerCallback, TrainerContro
 from ..tuner.adapter import Adapter
 from ..tuner.layer import RCELayer
 from ..tuner.validation import check_training_arguments
+from . import require_tested_version
 from .optimizer import restore_candidates
 
 logger = logging.getLogger(__name__)
@@ -36,6 +37,8 @@ class EvolutionCallback(TrainerCallback):
         ]
         if not self._adapters:
             return
+        if any(config_class.__module__.startswith("trl.") for config_class in type(args).__mro__):
+            require_tested_version("trl")
         check_training_arguments(args)
         for adapter in self._adapters:
             # A resumed run passed this check when it started.

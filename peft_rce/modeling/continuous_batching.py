@@ -33,16 +33,7 @@ def init_continuous_batching(
     """Return the manager of `PreTrainedModel.init_continuous_batching`, extended to route its requests.
 
     Its `add_request` also takes `routing`, a new `RequestRouting` that selects the request's libraries.
-
-    Args:
-        model: The base model, which contains the tuner.
-        create_snapshot: Returns the libraries that apply in the calling thread.
-        generation_config: As in transformers.
-        continuous_batching_config: As in transformers.
-        **options: As in transformers.
-
-    Raises:
-        ValueError: If the config requests CUDA graphs, compilation or asynchronous batching.
+    `create_snapshot` returns those that apply in the calling thread, which are the default.
     """
     config = continuous_batching_config or ContinuousBatchingConfig()
     requested = [name for name in _GRAPH_OPTIONS if getattr(config, name)]
@@ -84,11 +75,7 @@ def _route_requests(manager: "ContinuousBatchingManager", create_snapshot: Calla
 
 
 def find_paged_store(values: Iterable[object]) -> PagedStateStore | None:
-    """Return the store of the paged KV cache among `values`, or None if there is no such cache.
-
-    Raises:
-        RuntimeError: If the cache does not come from `init_continuous_batching`.
-    """
+    """Return the store of the paged KV cache among `values`, or None if there is no such cache."""
     cache = next((value for value in values if type(value).__name__ == "PagedAttentionCache"), None)
     if cache is not None and not hasattr(cache, "router_states"):
         raise RuntimeError(

@@ -1,16 +1,12 @@
-"""Every use of a private name of PEFT, transformers or torch, apart from the hooks that PEFT's tuners override."""
+"""The private names of PEFT, transformers and torch, apart from overridden methods and `serving/upstream.py`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial, wraps
-from typing import Any
 
 import torch
 from peft import PeftType
 from torch import nn
-from torch.optim.optimizer import Optimizer, StateDict
-from torch.optim.swa_utils import AveragedModel
-from wrapt import register_post_import_hook
 
 REFERENCE_ADAPTER = "ref"
 """TRL's reference policy. It is added under the trained adapter's own config, and filled by copying parameters."""
@@ -27,57 +23,26 @@ def register_peft_type(name: str) -> PeftType:
     return PeftType(name)
 
 
-def _call_after_method(owner: object, name: str, hook: Callable[..., None]) -> None:
-    """Replace the method `name` of a class or an object with one that then calls `hook(result, *args, **kwargs)`."""
+def wrap_method(owner: object, name: str, wrapper: Callable[..., object]) -> None:
+    """Make the method `name` of a class or an object return `wrapper(original_method, *args, **kwargs)`."""
     method = getattr(owner, name)
+    setattr(owner, name, wraps(method)(lambda *args, **kwargs: wrapper(method, *args, **kwargs)))
 
-    @wraps(method)
-    def call_method(*args: object, **kwargs: object) -> object:
+
+def call_after_method(owner: object, name: str, hook: Callable[..., None]) -> None:
+    """Make the method `name` of a class or an object also call `hook(result, *args, **kwargs)`."""
+
+    def call_method(method: Callable[..., object], /, *args: object, **kwargs: object) -> object:
         result = method(*args, **kwargs)
         hook(result, *args, **kwargs)
         return result
 
-    setattr(owner, name, call_method)
-
-
-def register_optimizer_state_hooks(
-    on_save: Callable[[Optimizer, StateDict], None], on_load: Callable[[Optimizer], None]
-) -> None:
-    """Add hooks to all optimizers. torch's own are per instance, and a resumed one loads before its first step."""
-    _call_after_method(Optimizer, "state_dict", lambda state, self: on_save(self, state))
-    _call_after_method(Optimizer, "load_state_dict", lambda _, self, state_dict: on_load(self))
-
-
-def register_averaging_hook(hook: Callable[[nn.Module, nn.Module], None]) -> None:
-    """Call `hook(trained, averaged)` after each update of `AveragedModel`, which copies only parameters and buffers."""
-    _call_after_method(AveragedModel, "update_parameters", lambda _, self, model: hook(model, self.module))
+    wrap_method(owner, name, call_method)
 
 
 def register_batch_processor_hook(manager: object, hook: Callable[..., None]) -> None:
     """Call `hook(processor)` whenever a `ContinuousBatchingManager` creates its cache and its scheduler."""
-    _call_after_method(manager, "_build_cache_and_batch_processor", lambda processor, *_, **__: hook(processor))
-
-
-def register_step_error_handler(manager: Any, handle_error: Callable[..., None]) -> None:
-    """Call `handle_error(processor, error)` when a step of a `ContinuousBatchingManager` fails, and keep its thread."""
-    run_step = manager._generation_loop_body
-
-    def run_guarded_step(processor: object, bootstrapping: bool) -> bool:
-        try:
-            return run_step(processor, bootstrapping)
-        except Exception as error:
-            handle_error(processor, error)
-            return True
-
-    manager._generation_loop_body = run_guarded_step
-
-
-def create_logits_processors(
-    model: Any, config: Any, prompt_length: int, processor: Callable[..., torch.Tensor]
-) -> Callable[..., torch.Tensor]:
-    """Return the logits processors of `generate` for `config`, with `processor` before those that sample."""
-    config._eos_token_tensor = torch.tensor(config.eos_token_id, device=model.device)
-    return model._get_logits_processor(config, prompt_length, logits_processor=[processor], device=model.device)
+    call_after_method(manager, "_build_cache_and_batch_processor", lambda processor, *_, **__: hook(processor))
 
 
 @contextmanager
@@ -96,11 +61,6 @@ def wrap_checkpoint(layer: nn.Module, create_context: Callable[[], AbstractConte
         yield
     finally:
         vars(layer)["_gradient_checkpointing_func"] = checkpoint
-
-
-def add_default_callback(callback: type) -> None:
-    """Add `callback` to every `Trainer`, as soon as its module is imported."""
-    register_post_import_hook(lambda module: module.DEFAULT_CALLBACKS.append(callback), "transformers.trainer")
 
 
 def count_forward_hooks(module: nn.Module) -> tuple[int, int]:

@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 import socket
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Sequence
 from contextlib import aclosing, asynccontextmanager
 from functools import partial
 
@@ -14,12 +14,11 @@ from starlette.applications import Starlette
 from starlette.middleware import Middleware
 from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 from starlette.routing import Route
-from transformers.cli.serving.utils import CancelOnDisconnect, EventStream
 
-from .errors import RequestError, create_json_response
-from .guard import RequestGuard
+from .errors import RequestError, create_disconnect_error, create_json_response
+from .guard import RequestGuard, read_body
 from .payloads import Payload, join_payloads
 from .schemas import ApiRequest, ChatRequest, CompletionRequest
 from .service import Service
@@ -42,6 +41,26 @@ async def _encode_events(first: Payload, chunks: AsyncGenerator[Payload]) -> Asy
         yield f"data: {json.dumps(error.to_json())}\n\n"
 
 
+async def _create_response(payloads: AsyncGenerator[Payload], *, is_stream: bool) -> Response:
+    if not is_stream:
+        return create_json_response(join_payloads([payload async for payload in payloads]))
+    # An error before the first chunk still gets its own status.
+    return StreamingResponse(_encode_events(await anext(payloads), payloads), media_type="text/event-stream")
+
+
+async def _cancel_on_disconnect(request: Request, response: Awaitable[Response]) -> Response:
+    """Starlette notices a disconnect only after a stream has begun."""
+    task, disconnect = asyncio.ensure_future(response), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([task, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        if not task.done():
+            raise create_disconnect_error()
+        return task.result()
+    finally:
+        task.cancel()
+        disconnect.cancel()
+
+
 async def _create_error_response(request: Request, error: Exception) -> Response:
     """Starlette's own errors, such as that of an unknown path, have `status_code` and `detail`."""
     if not isinstance(error, RequestError):
@@ -50,26 +69,17 @@ async def _create_error_response(request: Request, error: Exception) -> Response
 
 
 def create_app(service: Service, api_key: str | None = None, cors_origins: Sequence[str] = ()) -> Starlette:
-    """Return the ASGI application.
-
-    Args:
-        service: The server or the gateway.
-        api_key: The bearer token that every path except `/health` requires.
-        cors_origins: The origins whose web pages may send requests. `*` allows all.
-    """
+    """Return the ASGI application. Web pages of `cors_origins`, or with `*` all, may send requests."""
 
     async def create_completion(schema: type[ApiRequest], request: Request) -> Response:
-        body = await request.body()
         try:
+            body = await read_body(request)
             parsed = schema.parse_body(body)
         except RequestError as error:
             service.metrics.requests.labels(error.status).inc()
             raise
         payloads = service.handle_request(parsed, len(body))
-        if not parsed.stream:
-            return create_json_response(join_payloads([payload async for payload in payloads]))
-        # An error before the first chunk still gets its own status.
-        return EventStream(_encode_events(await anext(payloads), payloads), media_type="text/event-stream")
+        return await _cancel_on_disconnect(request, _create_response(payloads, is_stream=bool(parsed.stream)))
 
     async def list_models(request: Request) -> Response:
         return create_json_response({"object": "list", "data": list(map(service.describe_model, service.models))})
@@ -105,7 +115,7 @@ def create_app(service: Service, api_key: str | None = None, cors_origins: Seque
             Route("/metrics", get_metrics),
         ],
         # A preflight request has no API key, so CORS comes first.
-        middleware=[cors, Middleware(RequestGuard, api_key, service.metrics), Middleware(CancelOnDisconnect)],
+        middleware=[cors, Middleware(RequestGuard, api_key, service.metrics)],
         exception_handlers=dict.fromkeys((RequestError, 404, 405, 500), _create_error_response),
         lifespan=manage_lifespan,
     )

@@ -85,16 +85,7 @@ class Backend:
     """An HTTP client for the backend. Every method raises `RequestError` with the status that the client receives."""
 
     def __init__(self, url: str, api_key: str | None, timeout_seconds: float) -> None:
-        """Create the client without connecting.
-
-        Args:
-            url: The server's address, with or without `/v1`.
-            api_key: The bearer token that the backend requires.
-            timeout_seconds: The longest wait for a response, or for the next part of a streamed one.
-
-        Raises:
-            ValueError: If `url` is not an HTTP URL.
-        """
+        """Create the client without connecting. `timeout_seconds` also applies to each part of a streamed response."""
         if not url.startswith(("http://", "https://")):
             raise ValueError("--backend must start with http:// or https://")
         self._timeout_seconds = timeout_seconds
@@ -160,14 +151,10 @@ class Backend:
                     await response.aread()
                     yield _check_payload(_check_status(response).json())
                     return
-                # `aiter_lines` also splits at Unicode line separators, which JSON strings can contain.
-                pending = b""
                 # A connection is reused only if its response was read to the end.
-                async for data in response.aiter_bytes():
-                    *lines, pending = (pending + data).split(b"\n")
-                    for payload in (line[5:].strip() for line in lines if line.startswith(b"data:")):
-                        if not (is_finished := is_finished or payload == b"[DONE]"):
-                            yield _check_payload(json.loads(payload))
+                async for event in httpx2.EventSource(response):
+                    if not (is_finished := is_finished or event.data == "[DONE]"):
+                        yield _check_payload(json.loads(event.data))
         if not is_finished:
             raise RequestError(502, "the backend ended its stream before the completion was finished")
 

@@ -8,6 +8,8 @@ from starlette.responses import Response
 
 from ..utils.json_types import JSONObject
 
+DISCONNECTED_STATUS = 499
+
 
 class RequestError(Exception):
     """A failure with the HTTP status `status`. `param` names the request field that caused it."""
@@ -34,6 +36,10 @@ def create_length_error(token_count: str, max_length: int, param: str | None = N
     """Return the error for a prompt that is empty, or has `max_length` tokens or more."""
     message = f"the prompt has {token_count} tokens, but must have 1 to {max_length - 1}"
     return RequestError(400, message, param, "context_length_exceeded")
+
+
+def create_disconnect_error() -> RequestError:
+    return RequestError(DISCONNECTED_STATUS, "the client has disconnected", code="disconnected")
 
 
 def create_json_response(body: Mapping[str, object], status: int = 200) -> Response:

@@ -11,7 +11,7 @@ from ..loading import ModelSource
 from ..sharing.files import AdapterLocation, SavedAdapter
 from ..tuner.config import RCEConfig
 from .backend import Backend
-from .engine import CPU_CACHE_TOKENS
+from .engine import CPU_CACHE_TOKENS, BatchingEngine
 from .errors import RequestError
 from .generation import LocalModel
 from .payloads import Payload, create_empty_payload
@@ -31,17 +31,9 @@ class GatewayService(Service):
     """
 
     def __init__(self, sources: Mapping[str, ModelSource], backend: Backend, cache_tokens: int | None = None) -> None:
-        """Load the layers that the router reads, and check that the backend has every concept's LoRA.
-
-        Args:
-            sources: By the name that requests use, RCE adapters of one base model.
-            backend: The server that generates.
-            cache_tokens: The capacity of the KV cache for facts. The default leaves the device to the backend.
-
-        Raises:
-            ValueError: If LoRAs cannot represent the concepts, or the backend is unreachable or lacks one.
-        """
+        """Load the layers that the router reads, and check that `backend` has every concept's LoRA."""
         self._source, self._backend = next(iter(sources.values())), backend
+        # The default leaves the rest of the device to the backend.
         self._cache_tokens = cache_tokens or CPU_CACHE_TOKENS
         locations = [AdapterLocation(**vars(source.adapter)) for source in sources.values() if source.adapter]
         spaces = [SavedAdapter.from_location(location).library.space for location in locations]
@@ -67,7 +59,8 @@ class GatewayService(Service):
             raise ValueError(str(error)) from None
         if library.facts is not None and self._fact_model is None:
             model = get_peft_model(ModelSource(self._source.base).load_model(), RCEConfig(task_type="CAUSAL_LM")).eval()
-            self._fact_model = LocalModel(model.get_base_model(), self._source.load_tokenizer(), self._cache_tokens)
+            engine = BatchingEngine(model.get_base_model(), self._cache_tokens)
+            self._fact_model = LocalModel(model.get_base_model(), self._source.load_tokenizer(), engine)
 
     async def check_health(self) -> Payload:
         if self._fact_model is not None:
@@ -85,10 +78,8 @@ class GatewayService(Service):
 
     async def complete_prompt(self, prompt: Prompt) -> AsyncGenerator[Payload]:
         version, (target, scores) = prompt.version, await self._route_prompt(prompt)
-        concept_ids, fields = (
-            () if version is None else version.library.ids,
-            {"rce": describe_route(version, [target], scores)},
-        )
+        concept_ids = () if version is None else version.library.ids
+        fields = {"rce": describe_route(version, [target], scores)}
         if target < 0 and prompt.request.rce.require_match:
             yield create_empty_payload(prompt.request, len(prompt.input_ids)) | fields
             return

@@ -5,15 +5,13 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from functools import partial
 
-from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
-from transformers.cli.serving.utils import get_response_template
-from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from ..data.templates import get_chat_template
 from ..evaluation.generation import get_stop_token_ids
 from ..modeling.paged_state import LibrarySnapshot, RequestRouting
-from .decoding import CompletionDecoder
+from . import upstream
+from .decoding import CompletionDecoder, Vocabulary
 from .engine import BatchingEngine
 from .errors import create_field_error, create_length_error
 from .grammars import Constraint, GrammarCompiler, is_constrained
@@ -23,29 +21,22 @@ from .sampling import Sampler, create_generation_config
 from .schemas import ApiRequest, ChatRequest
 from .service import Prompt
 from .versions import describe_route
-from .vocabulary import Vocabulary
 
 _GENERATION_PROMPT_TOKENS = 256
 """The tokens at the end of a prompt in which the start of the assistant's turn is searched."""
 
 
 class LocalModel:
-    """Generates with one base model, and with the adapter version of each prompt.
+    """Generates with the base model of `engine`, and with the adapter version of each prompt."""
 
-    Attributes:
-        engine: Runs the model.
-    """
-
-    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, cache_tokens: int | None) -> None:
-        """Start generation. The arguments and errors are those of `BatchingEngine`."""
-        self._model, self._vocabulary = model, Vocabulary(tokenizer)
+    def __init__(self, model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, engine: BatchingEngine) -> None:
+        self.engine, self._model, self._vocabulary = engine, model, Vocabulary(tokenizer)
         self._vocab_size = model.config.get_text_config().vocab_size
         self._stop_ids = {is_chat: get_stop_token_ids(model, tokenizer, chat=is_chat) for is_chat in (False, True)}
         self._compiler = GrammarCompiler(tokenizer, self._vocabulary, self._vocab_size, self._stop_ids[True])
         self._separator = get_chat_template(tokenizer).content_separator
-        template = get_response_template(tokenizer, model.config)
-        self._response_template = template and load_response_template(template)
-        self.engine = BatchingEngine(model, cache_tokens)
+        template = upstream.get_response_template(tokenizer, model.config)
+        self._response_template = template and upstream.load_response_template(template)
 
     def check_request(self, request: ApiRequest) -> None:
         """Raise `RequestError` if `complete_prompt` would ignore an option of `request`."""
@@ -114,7 +105,7 @@ class LocalModel:
                 if token_id not in stop_ids:
                     formatter.parts += decoder.decode_token(token_id)
                     if sampler.logprobs:
-                        ids, values = (tensor.tolist() for tensor in sampler.logprobs[token_counts[index] - 1])
+                        ids, values = sampler.logprobs[token_counts[index] - 1]
                         formatter.logprobs.append([*map(TokenLogprob, map(self._vocabulary.decode_token, ids), values)])
                 if token_id in stop_ids or decoder.is_stopped or (has_one_call and decoder.has_tool_calls):
                     is_truncated = False
@@ -146,8 +137,8 @@ def _create_routing(prompt: Prompt) -> RequestRouting:
     )
 
 
-def _is_fact(prompt: Prompt, routing: RequestRouting) -> Tensor | bool:
+def _is_fact(prompt: Prompt, routing: RequestRouting) -> bool:
     """Return whether a fact applies to the token that is being generated."""
     if prompt.version is None or prompt.version.library.facts is None or not routing.targets:
         return False
-    return routing.targets[-1] >= len(prompt.version.library)
+    return int(routing.targets[-1]) >= len(prompt.version.library)

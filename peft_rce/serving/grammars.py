@@ -13,10 +13,10 @@ from transformers import PreTrainedTokenizerBase
 from ..data import DataError
 from ..data.messages import create_message, wrap_function
 from ..data.templates import ChatTemplate
+from .decoding import Vocabulary
 from .errors import create_field_error
 from .prompts import create_chat_template
 from .schemas import ChatRequest
-from .vocabulary import Vocabulary
 
 _NAME_SENTINEL, _ARGUMENTS_SENTINEL = "sentinel_7f3a", {"sentinel_9c1e": "value"}
 # With free whitespace, a small model can fill `max_tokens` with it.
@@ -25,12 +25,7 @@ _MAX_MESSAGE_LENGTH = 200
 
 
 class Constraint(NamedTuple):
-    """A compiled grammar.
-
-    Attributes:
-        matcher: Its initial state, which each choice copies.
-        call_headers: By function name, the text that precedes the arguments of a call.
-    """
+    """The initial state of a grammar, and by function name the text that precedes the arguments of a call."""
 
     matcher: LLMatcher
     call_headers: dict[str, str]

@@ -1,12 +1,13 @@
-"""The middleware that checks the API key and the limits before anything else reads a request."""
+"""The API key and the limits of a request, which are checked before it is parsed."""
 
 import asyncio
 import secrets
 
 from starlette.datastructures import Headers
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import ASGIApp, Receive, Scope, Send
 
-from .errors import RequestError
+from .errors import RequestError, create_disconnect_error
 from .metrics import Metrics
 
 MAX_BODY_BYTES = 2**21
@@ -27,16 +28,10 @@ class RequestGuard:
         self._request_count += 1
         try:
             self._check_headers(scope)
-            messages = [await _read_body(receive)]
+            await self._app(scope, receive, send)
         except RequestError as error:
             self._metrics.requests.labels(error.status).inc()
-            return await error.create_response()(scope, receive, send)
-        else:
-
-            async def replay_body() -> Message:
-                return messages.pop() if messages else await receive()
-
-            return await self._app(scope, replay_body, send)
+            await error.create_response()(scope, receive, send)
         finally:
             self._request_count -= 1
 
@@ -57,16 +52,16 @@ def _check_body_size(byte_count: int) -> None:
         raise RequestError(413, f"the request body must have at most {MAX_BODY_BYTES} bytes")
 
 
-async def _read_body(receive: Receive) -> Message:
-    """Return the whole body as one message, or the message that the client has disconnected."""
+async def read_body(request: Request) -> bytes:
+    """Return the body, or raise `RequestError` as soon as it is too large or too late."""
     body = bytearray()
     try:
         async with asyncio.timeout(_BODY_TIMEOUT_SECONDS):
-            while (message := await receive())["type"] == "http.request":
-                body += message.get("body", b"")
+            async for chunk in request.stream():
+                body += chunk
                 _check_body_size(len(body))
-                if not message.get("more_body"):
-                    return {"type": "http.request", "body": bytes(body)}
     except TimeoutError:
         raise RequestError(408, f"the request body did not arrive within {_BODY_TIMEOUT_SECONDS} seconds") from None
-    return message
+    except ClientDisconnect:
+        raise create_disconnect_error() from None
+    return bytes(body)

@@ -6,9 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from transformers.utils.chat_parsing import ResponseParser
-from transformers.utils.chat_parsing.response_templates import ResponseTemplate
 
 from ..data.messages import REASONING_KEYS
+from .upstream import ResponseTemplate
 
 _MAX_TAG_LENGTH = 64
 _DEFUSED_ENDINGS = str.maketrans(">]", "\ufdd0\ufdd1")
@@ -77,15 +77,7 @@ class TemplateParser(Parser):
         function_names: Collection[str],
         tags: re.Pattern[str],
     ) -> None:
-        """Start after the prompt.
-
-        Args:
-            template: The delimiters of the parts.
-            prompt_text: The end of the prompt, which can open a part.
-            tools: Their schemas give the types of arguments.
-            function_names: The functions that may be called.
-            tags: Matches the text of added tokens, which is no delimiter if ordinary tokens spell it.
-        """
+        """`prompt_text` can open a part. The text that `tags` matches is no delimiter if ordinary tokens spell it."""
         self._template, self._function_names, self._tags = template, function_names, tags
         self._parser: ResponseParser | None = ResponseParser(template, prefix="", tools=tools)
         # The parser's input, and for each of its characters the text that the client receives.

@@ -37,9 +37,12 @@ def load_lower_layers(base: Location, layer_count: int) -> DecoderRunner:
         device_map |= {f"{prefix}.{name}".lstrip("."): device for name, _ in members}
     # An offloaded layer is read from the checkpoint when it runs, and these never run.
     device_map |= {f"{decoder.layers_name}.{index}": "disk" for index in range(layer_count, len(decoder.layers))}
+    # Scores near a threshold depend on the dtype, so it is that of `ModelSource.load_model`.
+    has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    dtype = torch.bfloat16 if has_bfloat16 else torch.float32
     with tempfile.TemporaryDirectory() as directory:
         model = AutoModelForCausalLM.from_pretrained(
-            base.name, revision=base.revision, dtype=torch.float32, device_map=device_map, offload_folder=directory
+            base.name, revision=base.revision, dtype=dtype, device_map=device_map, offload_folder=directory
         )
     return find_layer(get_peft_model(model, RCEConfig(task_type="CAUSAL_LM")).eval())[1].runner
 

@@ -17,11 +17,7 @@ _PIECE_CHARACTERS = 2**14
 
 
 class PromptEncoder:
-    """Encodes prompts as training does. Large requests have their own thread, so that they delay no small one.
-
-    Attributes:
-        max_length: A prompt must have fewer tokens than this.
-    """
+    """Encodes prompts as training does. Large requests have their own thread, so that they delay no small one."""
 
     def __init__(self, tokenizer: PreTrainedTokenizerBase, vocab_size: int, max_length: int) -> None:
         self._vocab_size, self.max_length = vocab_size, max_length

@@ -12,7 +12,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..loading import ModelSource
 from ..modeling.runner import DecoderRunner
-from .errors import RequestError, create_field_error
+from .errors import DISCONNECTED_STATUS, RequestError, create_field_error
 from .metrics import Metrics
 from .payloads import Payload, merge_streams, sum_usage
 from .prompts import PromptEncoder
@@ -21,20 +21,10 @@ from .versions import AdapterVersion, AdapterWatcher
 
 BASE_MODEL_NAME = "base"
 DEFAULT_MAX_TOKENS = 1024
-_DISCONNECTED_STATUS = 499
 
 
 class Prompt(NamedTuple):
-    """One prompt of a request.
-
-    Attributes:
-        request: The request.
-        index_in_request: The index in `request.prompts`.
-        input_ids: The tokens.
-        max_tokens: The most tokens to generate.
-        version: The version that the request keeps until it ends, or None for the base model.
-        pinned_index: The index of the concept that the request selects, if it does.
-    """
+    """One prompt of a request, with the version that it keeps (None for the base model) and any pinned concept."""
 
     request: ApiRequest
     index_in_request: int
@@ -67,13 +57,7 @@ def create_watchers(
 
 
 class Service(ABC):
-    """The base class of the server and the gateway.
-
-    Attributes:
-        watchers: The adapters, by the value of `model` that selects each.
-        models: Every value of `model`. The base model's has no watcher.
-        metrics: The Prometheus metrics.
-    """
+    """The base class of the server and the gateway. `models` maps each value of `model` to its watcher, if any."""
 
     def __init__(
         self,
@@ -137,7 +121,7 @@ class Service(ABC):
             status = error.status
             raise
         except (asyncio.CancelledError, GeneratorExit):
-            status = _DISCONNECTED_STATUS
+            status = DISCONNECTED_STATUS
             raise
         finally:
             self.metrics.requests.labels(status).inc()

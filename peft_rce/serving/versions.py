@@ -41,11 +41,9 @@ class AdapterVersion:
 
     Attributes:
         id: The first 12 digits of the digest of its weights file.
-        library: Its concepts and facts.
         snapshot: Applies the library to a request.
         other_weights: The file's tensors that are not part of the library, such as saved embeddings.
         tokenizer_digest: Equal for two versions whose tokenizers give the same tokens.
-        strictness: That of its config.
         without_facts: The version for requests that turn facts off, or None if it has none.
     """
 
@@ -92,6 +90,7 @@ class AdapterVersion:
         if library.facts is None:
             return version
         adapter.engine.set_library(replace(library, facts=None))
+        fill_cache(adapter.engine.library, config.top_k, runner.device)
         without_facts = replace(version, library=adapter.engine.library, snapshot=create_snapshot([adapter]))
         return replace(version, without_facts=without_facts)
 
@@ -121,13 +120,7 @@ def _hash_tokenizer(source: ModelSource) -> str:
 def describe_route(
     version: AdapterVersion | None, targets: Iterable[int], scores: Sequence[float] | None = None
 ) -> JSONObject:
-    """Return the `rce` field of a response.
-
-    Args:
-        version: None for the base model.
-        targets: The entries of `Router.targets` that applied, or -1.
-        scores: As in `RequestRouting`.
-    """
+    """Return the `rce` field of a response. `targets` and `scores` are as in `RequestRouting`."""
     concepts, facts = ((), None) if version is None else (version.library.concepts, version.library.facts)
     targets = [target for target in dict.fromkeys(targets) if target >= 0]
     similarity, confirmation = scores or (-1, 0)
@@ -156,14 +149,7 @@ class AdapterWatcher:
         runner: DecoderRunner,
         check_version: Callable[[AdapterVersion], None] | None = None,
     ) -> None:
-        """Load the first version.
-
-        Args:
-            name: The adapter's name in the log.
-            source: The adapter.
-            runner: The model that it is loaded for.
-            check_version: Raises an error for a version that cannot be served at present.
-        """
+        """Load the first version. `check_version` raises an error for a version that cannot be served at present."""
         self._name, self._source, self._runner = name, source, runner
         self._check_version = check_version or (lambda version: None)
         self._signature = self._read_signature()

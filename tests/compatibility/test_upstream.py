@@ -1,7 +1,14 @@
 """Fails when PEFT, transformers, TRL or torch moves a private name that the tuner depends on."""
 
+import importlib.metadata
 import inspect
 import pickle
+import subprocess
+import sys
+import tomllib
+from contextlib import contextmanager
+from operator import attrgetter
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,17 +16,73 @@ from peft import PeftModel, PeftType
 from peft.tuners.lora import LoraModel
 from peft.tuners.tuners_utils import BaseTuner, BaseTunerLayer
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 from torch.distributed.fsdp import FlatParameter
-from transformers import trainer
-from trl import DPOTrainer, GRPOTrainer
+from transformers import ContinuousBatchingConfig, GenerationConfig, TrainerState, TrainingArguments, trainer
+from trl import DPOTrainer, GRPOTrainer, SFTConfig
 
+import peft_rce
 from peft_rce import RCELayer, RCEModel
+from peft_rce.integrations import TESTED_VERSIONS
 from peft_rce.integrations.trainer import EvolutionCallback
 from peft_rce.modeling import upstream
 from peft_rce.tuner import adapter as adapter_module
 from peft_rce.tuner.adapter import Adapter
 from tests.compatibility.support import get_library_state, load_adapter
-from tests.learning import create_optimizer, create_rce_model
+from tests.learning import create_base_model, create_optimizer, create_rce_model, create_task_batch
+
+ROOT = Path(__file__).parents[2]
+BROKEN_SERVING_SCRIPT = """
+import sys
+from transformers import ContinuousBatchingManager, LlamaForCausalLM
+del ContinuousBatchingManager._build_cache_and_batch_processor
+for name in [*sys.modules, "transformers.cli"]:
+    if name.startswith(("transformers.cli", "transformers.generation.continuous_batching")):
+        sys.modules[name] = None
+import peft_rce.training
+from tests.learning import compute_accuracy, create_rce_model, train_task
+print(compute_accuracy(train_task(create_rce_model(), 0), 0), flush=True)
+import peft_rce.serving.server
+"""
+
+
+def test_training_works_when_the_internals_of_serving_have_moved():
+    command = [sys.executable, "-c", BROKEN_SERVING_SCRIPT]
+    process = subprocess.run(command, capture_output=True, text=True, cwd=ROOT)
+    assert "serving/upstream.py" in process.stderr and "ModuleNotFoundError" in process.stderr, process.stderr
+    assert float(process.stdout) > 0.9
+
+
+def test_the_requirements_are_the_tested_versions():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    requirements = {*project["dependencies"], *project["optional-dependencies"]["trl"]}
+    assert {package + versions for package, versions in TESTED_VERSIONS.items()} <= requirements
+
+
+def set_version(monkeypatch, package, version):
+    get_version = importlib.metadata.version
+    monkeypatch.setattr(importlib.metadata, "version", lambda name: version if name == package else get_version(name))
+
+
+@pytest.mark.parametrize(("package", "version"), [("transformers", "5.26.0"), ("transformers", "5.28"), ("peft", "1")])
+def test_an_untested_release_is_rejected_unless_the_check_is_skipped(monkeypatch, package, version):
+    set_version(monkeypatch, package, version)
+    with pytest.raises(ImportError, match=rf"(?s)found {package}=={version}.*pip install '{package}>="):
+        peft_rce._import_registration()
+    monkeypatch.setenv("PEFT_RCE_SKIP_VERSION_CHECK", "1")
+    assert peft_rce._import_registration().RCEModel is RCEModel
+
+
+def test_an_untested_trl_is_rejected_only_when_it_trains_rce(monkeypatch, tmp_path):
+    def begin_training(config_class, model):
+        arguments = config_class(str(tmp_path), use_cpu=True, bf16=False)
+        EvolutionCallback().on_train_begin(arguments, TrainerState(), None, model)
+
+    set_version(monkeypatch, "trl", "1.22.0")
+    begin_training(TrainingArguments, create_rce_model())
+    begin_training(SFTConfig, create_base_model())
+    with pytest.raises(ImportError, match=r"found trl==1\.22"):
+        begin_training(SFTConfig, create_rce_model())
 
 
 def test_the_peft_type_is_a_full_member_of_the_enum():
@@ -36,9 +99,12 @@ def test_every_trainer_gets_the_callback_once():
 
 
 def test_optimizers_save_and_load_through_the_hooks():
-    optimizer = create_optimizer(create_rce_model())
+    optimizer = create_optimizer(model := create_rce_model())
     reference = torch.optim.AdamW(nn.Linear(1, 1).parameters()).state_dict()["param_groups"][0].keys()
-    (added,) = (state := optimizer.state_dict())["param_groups"][0].keys() - reference
+    # FSDP loads only the keys that this function finds in a new optimizer.
+    (added,) = get_optimizer_state_dict(model, optimizer)["param_groups"][0].keys() - reference
+    state = optimizer.state_dict()
+    assert added in state["param_groups"][0]
     optimizer.load_state_dict(state)
     assert added not in optimizer.param_groups[0]
 
@@ -54,6 +120,50 @@ def test_the_hooks_of_a_module_are_counted():
         with module.register_forward_hook(print):
             assert upstream.count_forward_hooks(module) == (2, 1)
         assert upstream.count_forward_hooks(module) == (2, 0)
+
+
+def test_a_checkpointed_layer_is_recomputed_in_the_context():
+    model, entries = create_base_model().train(), []
+    model.gradient_checkpointing_enable()
+
+    @contextmanager
+    def record_entry():
+        entries.append(None)
+        yield
+
+    with upstream.wrap_checkpoint(model.model.layers[1], record_entry):
+        loss = model(**create_task_batch(0, 1)).loss
+    assert len(entries) == 1
+    loss.backward()
+    assert len(entries) == 2
+
+
+def test_an_address_is_marked_as_static():
+    upstream.mark_static_addresses(tensor := torch.zeros(1))
+    assert tensor._dynamo_static_input_type
+
+
+def test_continuous_batching_has_the_attributes_that_routing_and_the_server_use():
+    config, processors = ContinuousBatchingConfig(page_size=4, num_blocks=8, max_batch_tokens=8), []
+    manager = create_base_model().init_continuous_batching(GenerationConfig(eos_token_id=-1), config)
+    upstream.register_batch_processor_hook(manager, processors.append)
+    manager.warmup()
+    manager.add_request([1])
+    [processor] = processors
+    assert processor is manager.batch_processor and type(processor.cache).__name__ == "PagedAttentionCache"
+    assert processor.prepare_next_batch()
+    [allocator], [request] = processor.cache.cache_allocators.values(), processor.inputs_and_outputs.requests_in_batch
+    expected = [
+        (manager, "_generation_loop_body input_queue logit_processor model._get_logits_processor"),
+        (processor, "fail_all_requests output_router.fail_and_deliver inputs_and_outputs.prepare_batch_update"),
+        (processor.scheduler, "active_requests waiting_requests add_waiting_request finish_request block_new_requests"),
+        (processor.cache, "prepare_fork_request use_prefix_sharing search_prefix_match max_single_request_tokens"),
+        (allocator, "tokens_per_page mark_complete_blocks block_table"),
+        (request, "query_length has_new_token"),
+        (request.state, "request_id initial_tokens generated_tokens position_offset"),
+    ]
+    for owner, names in expected:
+        assert None not in attrgetter(*names.split())(owner)
 
 
 def test_a_replica_of_data_parallel_is_detected():

@@ -38,6 +38,7 @@ class MockHandler(BaseHTTPRequestHandler):
     def send_text(self, text, status=200, *, is_complete=True):
         self.send_response(status)
         self.send_header("Content-Length", len(text.encode()) + (not is_complete))
+        self.send_header("Content-Type", "text/event-stream" if text.startswith("data:") else "application/json")
         self.end_headers()
         self.wfile.write(text.encode())
 

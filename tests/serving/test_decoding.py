@@ -7,13 +7,11 @@ import string
 import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import PreTrainedTokenizerFast, Qwen3Config
-from transformers.cli.serving.utils import get_response_template
-from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from peft_rce.data.templates import get_chat_template
-from peft_rce.serving.decoding import CompletionDecoder, StopFilter
+from peft_rce.serving.decoding import CompletionDecoder, StopFilter, Vocabulary
 from peft_rce.serving.parsing import Parser, Reasoning, TemplateParser, ToolCall
-from peft_rce.serving.vocabulary import Vocabulary
+from peft_rce.serving.upstream import get_response_template, load_response_template
 from tests.tiny import CHAT_TEMPLATE, create_tiny_tokenizer
 
 CALL = '<tool_call>\n{"name": "walk", "arguments": {"to": "<think>"}}\n</tool_call>'

@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
+import torch
 from peft import get_peft_model
+from transformers import AutoModelForCausalLM
 
 from peft_rce import RCEConfig
 from peft_rce.evaluation import generate
@@ -254,6 +256,24 @@ def test_startup_fails_with_the_cause(adapters, backend, run_cli):
         assert "connection to the backend failed" in start_gateway(adapters.directory / "two_concepts", url)
     backend.lora_names.pop()
     assert "crystallize --per-concept" in start_gateway(adapters.directory / "two_concepts")
+
+
+@pytest.mark.parametrize(("has_bfloat16", "expected"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_router_has_the_dtype_of_the_commands_on_a_gpu(adapters, monkeypatch, has_bfloat16, expected):
+    source, dtypes = ModelSource.from_names(adapters.directory / "base"), []
+
+    def record_dtype(name, *, dtype, **options):
+        dtypes.append(dtype)
+        raise ValueError("no weights are loaded")
+
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda **_: torch.device("cuda"))
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda **_: has_bfloat16)
+    monkeypatch.setattr(AutoModelForCausalLM, "from_pretrained", record_dtype)
+    for load_model in (source.load_model, lambda: load_lower_layers(source.base, 1)):
+        with pytest.raises(ValueError, match="no weights are loaded"):
+            load_model()
+
+    assert dtypes == [expected] * 2
 
 
 def test_upper_layers_have_no_weights(adapters):

@@ -16,6 +16,7 @@ from peft_rce.data import encode_prompt
 from peft_rce.loading import ModelSource
 from peft_rce.modeling.paged_state import RequestRouting
 from peft_rce.routing.router import Router
+from peft_rce.serving import versions
 from peft_rce.serving.backend import Backend
 from peft_rce.serving.engine import BatchingEngine
 from peft_rce.serving.gateway import GatewayService
@@ -165,9 +166,12 @@ class ScriptedSampler:
     def __init__(self, token_ids):
         self.token_ids, self.logits = token_ids, []
 
-    def perturb_logits(self, logits, generated_ids):
+    def process_scores(self, scores):
+        scores[self.token_ids[len(self.logits)]] = torch.inf
+        return False
+
+    def append_token(self, token_id, logits):
         self.logits.append(logits.clone())
-        logits[self.token_ids[len(generated_ids)]] = torch.inf
 
 
 def compute_served_logits(engine, requests):
@@ -215,6 +219,22 @@ def test_held_routes_of_several_libraries_give_the_logits_of_a_forward_pass(engi
     assert preempted
     for (model, prompt_ids), logits in zip(cases, results, strict=True):
         torch.testing.assert_close(logits, compute_reply_logits(model, prompt_ids, reply_ids), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("library_bytes", "expected"), [(0, 0.6), (100, 0.8), (900, 0.45)])
+def test_kv_cache_leaves_device_memory_for_a_reload(adapters, monkeypatch, library_bytes, expected):
+    """Without memory on a device, the fraction is that of transformers for a CPU."""
+    allocations, fill_cache = [5000], versions.fill_cache
+    monkeypatch.setattr(
+        versions, "fill_cache", lambda *args: allocations.append(library_bytes / 2) or fill_cache(*args)
+    )
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda: sum(allocations))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda: (1000, 8000))
+
+    # The library is prepared with its fact and without it.
+    service = ModelService({"bot": ModelSource.from_names(adapter=adapters.directory / "with_fact")}, 64)
+
+    assert service._model.engine._manager.continuous_batching_config.max_memory_percent == pytest.approx(expected)
 
 
 def test_reply_matches_no_keys(engine, adapters, monkeypatch):

@@ -4,13 +4,15 @@ import asyncio
 
 import pytest
 import torch
-from transformers import GenerationConfig
+from transformers import GenerationConfig, TopPLogitsWarper
 
 from peft_rce.modeling.paged_state import LibrarySnapshot, RequestRouting
 from peft_rce.serving.engine import BatchingEngine
 from peft_rce.serving.errors import RequestError
-from peft_rce.serving.sampling import Sampler, create_generation_config
+from peft_rce.serving.sampling import Sampler, create_generation_config, select_tokens
 from peft_rce.serving.schemas import CompletionRequest
+from tests.learning import create_rce_model
+from tests.serving.mock_graphs import enable_mock_graphs
 from tests.tiny import create_tiny_model
 
 PROMPT_IDS = [20, 21, 22, 23]
@@ -40,32 +42,47 @@ async def generate_tokens(engine, sampler):
     return [token_id async for token_id in tokens]
 
 
-@pytest.mark.parametrize(
-    ("options", "weights"),
-    [
+def test_samples_of_one_batch_have_their_requested_distributions(model):
+    cases = [
         ({}, [5, 3, 2]),
         ({"temperature": 0.5}, [25, 9, 4]),
         ({"top_p": 0.7}, [5, 3, 0]),
         ({"min_p": 0.5}, [5, 3, 0]),
         ({"top_k": 1}, [1, 0, 0]),
-    ],
-)
-def test_samples_have_the_requested_distribution(model, options, weights):
-    sampler = create_sampler(model, GenerationConfig(do_sample=True), seed=0, **options)
-    logits = torch.tensor([0.5, 0.3, 0.2]).log().repeat(1000, 1)
+        ({"temperature": 0}, [1, 0, 0]),
+    ]
+    defaults, logits = GenerationConfig(do_sample=True), torch.tensor([0.5, 0.3, 0.2]).log()
+    samplers = [create_sampler(model, defaults, seed=seed, **options) for options, _ in cases for seed in (0, None)]
+    torch.manual_seed(0)
 
-    for row in logits:
-        sampler.perturb_logits(row, [])
+    token_ids = torch.tensor(select_tokens(samplers * 1000, logits.repeat(1000 * len(samplers), 1))).view(1000, -1)
 
-    frequencies = logits.argmax(1).bincount(minlength=3) / len(logits)
-    assert frequencies.tolist() == pytest.approx([weight / sum(weights) for weight in weights], abs=0.04)
+    expected = torch.tensor([weights for _, weights in cases]).repeat_interleave(2, 0)
+    frequencies = torch.nn.functional.one_hot(token_ids, 3).float().mean(0)
+    torch.testing.assert_close(frequencies, expected / expected.sum(1, keepdim=True), atol=0.04, rtol=0)
+
+
+def test_requests_with_equal_parameters_share_one_call_of_a_warper(model, monkeypatch):
+    row_counts, apply_warper = [], TopPLogitsWarper.__call__
+
+    def record_call(self, input_ids, scores):
+        row_counts.append(len(scores))
+        return apply_warper(self, input_ids, scores)
+
+    monkeypatch.setattr(TopPLogitsWarper, "__call__", record_call)
+    samplers = [create_sampler(model, temperature=1, top_p=top_p) for top_p in (0.5, 0.6, 0.5, 0.5)]
+
+    assert select_tokens([*samplers, None], 100 * torch.eye(8)) == [0, 1, 2, 3, 4]
+    assert row_counts == [3, 1]
 
 
 def test_penalties_and_bias(model):
     logits = torch.zeros(4)
 
     sampler = create_sampler(model, frequency_penalty=0.5, presence_penalty=2.0, logit_bias={3: 7.0})
-    sampler.perturb_logits(logits, [0, 1, 0])
+    for token_id in (0, 1, 0):
+        sampler.append_token(token_id, logits)
+    sampler.process_scores(logits)
 
     assert logits.tolist() == [-3.0, -2.5, 0.0, 7.0]
 
@@ -73,9 +90,9 @@ def test_penalties_and_bias(model):
 def test_invalid_logits_have_finite_logprobs(model):
     sampler = create_sampler(model, logprobs=2, temperature=1)
 
-    sampler.perturb_logits(torch.tensor([torch.nan, -torch.inf, torch.inf]), [])
+    select_tokens([sampler], torch.tensor([[torch.nan, -torch.inf, torch.inf]]))
 
-    assert sampler.logprobs[0][1].tolist() == [-9999] * 3
+    assert sampler.logprobs[0][1] == [-9999] * 3
 
 
 @pytest.mark.parametrize(
@@ -111,6 +128,24 @@ def test_generation_continues_after_running_out_of_memory(model, engine):
                 asyncio.run(generate_tokens(engine, create_sampler(model)))
 
     assert asyncio.run(generate_tokens(engine, create_sampler(model))) == expected
+
+
+def test_bare_model_replays_graphs_and_samples_outside_them(model, engine, monkeypatch):
+    async def generate_all(engine):
+        requests = [{}, {"temperature": 1, "seed": 3}, {"repetition_penalty": 2}]
+        return await asyncio.gather(*(generate_tokens(engine, create_sampler(model, **fields)) for fields in requests))
+
+    expected, graphs = asyncio.run(generate_all(engine)), enable_mock_graphs(monkeypatch)
+    monkeypatch.setattr("peft_rce.serving.engine._MAX_BATCH_SEQUENCES", 4)
+    BatchingEngine(create_rce_model().get_base_model(), cache_tokens=256)
+    assert graphs == []
+
+    graph_engine = BatchingEngine(model, cache_tokens=256)
+    try:
+        assert asyncio.run(generate_all(graph_engine)) == expected
+    finally:
+        graph_engine.stop_thread()
+    assert len(set(map(tuple, expected))) == 3 and sum(graph.replay_count for graph in graphs) > 20
 
 
 def test_recurrent_model_is_rejected_by_name():
