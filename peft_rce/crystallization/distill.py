@@ -48,17 +48,7 @@ def distill_modules(
     settings: CrystalSettings,
     progress: Progress,
 ) -> Lora:
-    """Return the change after training it with Adam in the whitened coordinates of `regressions`.
-
-    Args:
-        forward: The student, without the change.
-        lm_head: The student's.
-        regressions: The initial change.
-        examples: Those of the concepts and of the replay, with their teachers' outputs.
-        negatives: Text on which the change must have no effect.
-        settings: `epochs`, `epsilon` and `seed` apply.
-        progress: Called for each step.
-    """
+    """Train `regressions` with Adam in their whitened coordinates, so that they have no effect on `negatives`."""
     trained = {
         name: replace(part, whitened=part.whitened.clone().requires_grad_(), up=part.up.clone().requires_grad_())
         for name, part in regressions.items()
@@ -91,7 +81,8 @@ def distill_modules(
         torch.autograd.backward([part.down for part in change.values()], [part.down.grad for part in leaves.values()])
         for group, (_, rate) in zip(optimizer.param_groups, rates, strict=True):
             group["lr"] = rate * min((step + 1) / _WARMUP_STEPS, 1) * (1 - step / step_count)
-        if all(parameter.grad is not None and parameter.grad.isfinite().all() for parameter in parameters):
+        gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+        if len(gradients) == len(parameters) and torch.nn.utils.get_total_norm(gradients, math.inf).isfinite():
             optimizer.step()
         optimizer.zero_grad()
     progress("distilling", step_count, step_count)

@@ -17,6 +17,8 @@ MIN_EXAMPLE_COUNT = 4
 BATCH_TOKENS = 768
 _MIN_FILL = 0.88
 _HELD_OUT_DIVISOR, _MAX_HELD_OUT = 8, 64
+_INSERTION_PROBABILITY = 0.12
+_MAX_SPAN_LENGTH = 3
 
 
 @dataclass(eq=False)
@@ -90,6 +92,25 @@ def shuffle_examples(examples: Sequence[Example], seed: int) -> Iterator[Distill
             yield DistillationExample(index, torch.tensor(input_ids[:-1]), torch.tensor(shift_labels))
 
 
+def generate_negatives(generic: Batch, task_examples: Batch, rng: random.Random) -> Iterator[DistillationExample]:
+    """Yield `generic` in endless shuffled epochs, with short spans of the tasks' completions inserted at random.
+
+    A LoRA is most likely to change text of this kind.
+    """
+    # The last label of a completion is usually the end-of-text token.
+    completions = [example.shift_labels[example.label_mask].tolist()[:-1] for example in task_examples]
+    while True:
+        for example in rng.sample(generic, len(generic)):
+            ids = []
+            for id in [*example.input_ids.tolist(), int(example.shift_labels[-1].clamp(min=0))]:
+                ids.append(id)
+                if rng.random() < _INSERTION_PROBABILITY and (completion := rng.choice(completions)):
+                    end = rng.randint(1, len(completion))
+                    ids += completion[max(end - _MAX_SPAN_LENGTH, 0) : end]
+            sequence = torch.tensor(ids[: len(example.input_ids) + 1])
+            yield DistillationExample(example.index, sequence[:-1], sequence[1:])
+
+
 def take_examples(
     examples: Iterator[DistillationExample], token_count: int, min_count: int = MIN_EXAMPLE_COUNT
 ) -> list[DistillationExample]:
@@ -119,14 +140,6 @@ def pad_cached_states(batch: Batch) -> Tensor:
     return pad_sequence([example.cached_hidden_states for example in batch], batch_first=True)
 
 
-def get_attention_mask(batch: Batch) -> Tensor:
-    return pad_sequence([torch.ones_like(example.label_mask) for example in batch], batch_first=True)
-
-
-def get_label_mask(batch: Batch) -> Tensor:
-    return pad_sequence([example.label_mask for example in batch], batch_first=True)
-
-
 def compute_teacher_log_probs(batch: Batch) -> Tensor:
     """Return the teacher's log-probabilities at the labeled positions."""
     if all(example.lm_head is batch[0].lm_head for example in batch):
@@ -137,7 +150,7 @@ def compute_teacher_log_probs(batch: Batch) -> Tensor:
 def compute_student_log_probs(forward: PartialForward, batch: Batch, lm_head: LMHead) -> Tensor:
     """Return the current model's log-probabilities at the labeled positions."""
     last_hidden_state, _ = forward.run_model(get_input_ids(batch), forward.start_layer, pad_cached_states(batch))
-    return lm_head.compute_log_probs(last_hidden_state[get_label_mask(batch)])
+    return lm_head.compute_log_probs(last_hidden_state[pad_sequence([e.label_mask for e in batch], batch_first=True)])
 
 
 def compute_kl_divergence(teacher: Tensor, student: Tensor) -> Tensor:
@@ -148,27 +161,28 @@ def compute_kl_divergence(teacher: Tensor, student: Tensor) -> Tensor:
 def record_teacher(forward: PartialForward, batch: Batch, lm_head: LMHead, layers: Collection[int] = ()) -> None:
     """Store the current model's outputs in `batch`, with the inputs of `layers` at every position."""
     last_hidden_state, states = forward.run_model(get_input_ids(batch), kept_layers={*layers, forward.start_layer})
-    if not last_hidden_state.isfinite()[get_attention_mask(batch)].all():
-        raise ValueError(
-            f"the model's hidden states are not finite in {last_hidden_state.dtype}; load it in bfloat16 or float32"
-        )
-    for batch_index, example in enumerate(batch):
+    last_hidden_state, states = last_hidden_state.cpu(), {layer: state.cpu() for layer, state in states.items()}
+    for row, example in enumerate(batch):
         length = len(example.input_ids)
-        example.teacher_states = {layer: states[layer][batch_index, :length] for layer in layers}
-        example.cached_hidden_states = states[forward.start_layer][batch_index, :length].to("cpu", copy=True)
-        example.last_hidden_state = last_hidden_state[batch_index, :length][example.label_mask].cpu()
+        if not last_hidden_state[row, :length].isfinite().all():
+            raise ValueError(
+                f"the model's hidden states are not finite in {last_hidden_state.dtype}; load it in bfloat16 or float32"
+            )
+        example.teacher_states = {layer: states[layer][row, :length] for layer in layers}
+        example.cached_hidden_states = states[forward.start_layer][row, :length].clone()
+        example.last_hidden_state = last_hidden_state[row, :length][example.label_mask]
         example.lm_head = lm_head
 
 
 def select_targets(example: DistillationExample, target_mask: Tensor) -> None:
     """Keep the states that `record_teacher` stored only at the positions in `target_mask` (t,)."""
     example.target_mask = target_mask
-    example.teacher_states = {layer: states[target_mask].cpu() for layer, states in example.teacher_states.items()}
+    example.teacher_states = {layer: states[target_mask] for layer, states in example.teacher_states.items()}
 
 
 def cache_student_states(forward: PartialForward, examples: Batch) -> None:
     """Store the current model's input to the first layer that changes."""
     for batch in create_batches(examples):
-        outputs = forward.run_layers(get_input_ids(batch), 0, forward.start_layer, None).cpu()
+        outputs = forward.run_model(get_input_ids(batch), stop=forward.start_layer)[0].cpu()
         for example, hidden_states in zip(batch, outputs, strict=True):
             example.cached_hidden_states = hidden_states[: len(example.input_ids)]

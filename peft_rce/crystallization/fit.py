@@ -9,17 +9,10 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from ..utils.progress import Progress
-from .examples import (
-    Batch,
-    DistillationExample,
-    count_tokens,
-    create_batches,
-    get_attention_mask,
-    get_input_ids,
-    pad_cached_states,
-)
+from .examples import Batch, DistillationExample, count_tokens, create_batches, get_input_ids, pad_cached_states
 from .lora import Factors
 from .partial_forward import PartialForward
 from .target_modules import TargetModule
@@ -60,19 +53,14 @@ class Regression:
 
     def compute_factors(self) -> Factors:
         solved = torch.linalg.solve_triangular(self.cholesky.T, self.whitened, upper=True)
-        return Factors(torch.zeros(self.up.shape[1], self.input_size).index_copy(1, self.columns, solved.T), self.up)
+        return Factors(
+            solved.new_zeros(self.up.shape[1], self.input_size).index_copy(1, self.columns, solved.T), self.up
+        )
 
 
 def solve_regression(inputs: Tensor, targets: Tensor, ridge: Tensor, max_rank: int) -> Regression:
-    """Return the low-rank `W` that minimizes `|inputs Wᵀ - targets|² + Σ_i ridge_i |W_i|²`.
-
-    Args:
-        inputs: (t, i).
-        targets: (t, o).
-        ridge: (i,), positive.
-        max_rank: The maximum rank of `W`.
-    """
-    columns = torch.arange(len(ridge))
+    """Return the `W` (o, i) of at most `max_rank` that minimizes `|inputs Wᵀ - targets|² + Σ_i ridge_i |W_i|²`."""
+    columns = torch.arange(len(ridge), device=ridge.device)
     if len(ridge) > _MAX_INPUT_SIZE:
         columns = (inputs.square().sum(0) / ridge).topk(_MAX_INPUT_SIZE).indices.sort().values
         inputs = inputs[:, columns]
@@ -90,8 +78,8 @@ def solve_regression(inputs: Tensor, targets: Tensor, ridge: Tensor, max_rank: i
     return Regression(whitened @ up, up, cholesky, columns, len(ridge), float(whitened.norm()), required_rank)
 
 
-class _TokenWeights(NamedTuple):
-    """One entry for each of the t tokens of all batches."""
+class _Tokens(NamedTuple):
+    """One entry for each token that has a weight."""
 
     weights: Tensor
     target_mask: Tensor
@@ -99,7 +87,7 @@ class _TokenWeights(NamedTuple):
     generic_mask: Tensor
 
 
-def _compute_token_weights(examples: Batch, groups: Sequence[Batch], generic: Batch) -> _TokenWeights:
+def _compute_token_weights(groups: Sequence[Batch], generic: Batch) -> dict[DistillationExample, Tensor]:
     """Every group has the same weight. Prompts are most of the tokens and matter least, so they are subsampled."""
     weights: dict[DistillationExample, Tensor] = {}
     for group in groups:
@@ -112,14 +100,18 @@ def _compute_token_weights(examples: Batch, groups: Sequence[Batch], generic: Ba
             weights[example] = torch.where(example.label_mask, 1 / label_count, prompt_weight * is_sampled)
             weights[example] /= len(groups)
     generic_weight = GENERIC_WEIGHT / max(count_tokens(generic), 1)
-    weights |= {example: torch.full(example.input_ids.shape, generic_weight) for example in generic}
+    return weights | {example: torch.full(example.input_ids.shape, generic_weight) for example in generic}
+
+
+def _select_tokens(weights: dict[DistillationExample, Tensor], generic: Batch, device: torch.device) -> _Tokens:
     generic_examples = set(generic)
-    return _TokenWeights(
-        torch.cat([weights[example] for example in examples]),
-        torch.cat([example.target_mask for example in examples]),
-        torch.cat([torch.arange(len(example.input_ids)) == 0 for example in examples]),
-        torch.cat([torch.full(example.input_ids.shape, example in generic_examples) for example in examples]),
+    columns = (
+        torch.cat(list(weights.values())),
+        torch.cat([example.target_mask for example in weights]),
+        torch.cat([torch.arange(len(example.input_ids)) == 0 for example in weights]),
+        torch.cat([torch.full(example.input_ids.shape, example in generic_examples) for example in weights]),
     )
+    return _Tokens(*(column[columns[0] > 0].to(device) for column in columns))
 
 
 def fit_modules(
@@ -130,28 +122,23 @@ def fit_modules(
     max_rank: int,
     progress: Progress,
 ) -> dict[str, Regression]:
-    """Return the change to each module.
+    """Return the change to each module, for the examples of each concept and of the replay in `groups`.
 
     The target is the teacher's hidden state at the positions of `target_mask`. At all others, it is to cancel what the
     layers below have added. The second moment of the inputs on `generic` is one Kronecker factor of Eq. 8's Fisher.
-
-    Args:
-        forward: The student.
-        modules: One for each layer from `forward.start_layer` up.
-        groups: The examples of each concept, and the replay examples.
-        generic: Text that must not change.
-        max_rank: The maximum rank of each change.
-        progress: Called for each module.
     """
     batches = create_batches([*(example for group in groups for example in group), *generic])
-    examples = [example for batch in batches for example in batch]
-    masks = [get_attention_mask(batch) for batch in batches]
-    tokens = _compute_token_weights(examples, groups, generic)
-    states, regressions = [pad_cached_states(batch) for batch in batches], {}
-    total_change = torch.zeros(len(tokens.weights), states[0].shape[-1])
+    examples, device = [example for batch in batches for example in batch], forward.device
+    weights = _compute_token_weights(groups, generic)
+    tokens = _select_tokens({example: weights[example] for example in examples}, generic, device)
+    teacher_mask = torch.cat([weights[example][example.target_mask] > 0 for example in examples])
+    padded_weights = (pad_sequence([weights[example] for example in batch], batch_first=True) for batch in batches)
+    indices = [padded.flatten().nonzero()[:, 0].to(device) for padded in padded_weights]
+    states, regressions = [pad_cached_states(batch).to(device) for batch in batches], {}
+    total_change = torch.zeros(len(tokens.weights), states[0].shape[-1], device=device)
 
     def flatten_tokens(parts: Sequence[Tensor]) -> Tensor:
-        return torch.cat([part.reshape(*mask.shape, -1)[mask] for part, mask in zip(parts, masks, strict=True)]).float()
+        return torch.cat([part.flatten(0, -2)[rows] for part, rows in zip(parts, indices, strict=True)]).float()
 
     for index, module in enumerate(modules):
         progress("fitting", index, len(modules))
@@ -159,7 +146,7 @@ def fit_modules(
         layer = module.layer + 1
         teacher = torch.cat([example.teacher_states[layer] for example in examples if example.teacher_states])
         unchanged, errors = flatten_tokens(outputs), -total_change
-        errors[tokens.target_mask] = teacher.float() - unchanged[tokens.target_mask]
+        errors[tokens.target_mask] = teacher[teacher_mask].to(unchanged) - unchanged[tokens.target_mask]
         regression = _fit_module(forward, module, flatten_tokens(inputs), errors, tokens, max_rank)
         regressions[module.name], factors = regression, regression.compute_factors()
         if module.is_additive:
@@ -178,23 +165,22 @@ def _run_layer(
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Return, for each batch, the inputs of `module` and the output of its layer."""
     inputs: list[Tensor] = []
-    with forward.register_hooks({module.name: lambda module_inputs, _: inputs.append(module_inputs.cpu())}):
+    layer, device = module.layer, forward.device
+    with forward.register_hooks({module.name: lambda module_inputs, _: inputs.append(module_inputs.to(device))}):
         return inputs, [
-            forward.run_layers(get_input_ids(batch), module.layer, module.layer + 1, hidden_states).cpu()
+            forward.run_model(get_input_ids(batch), layer, hidden_states, stop=layer + 1)[0].to(device)
             for batch, hidden_states in zip(batches, states, strict=True)
         ]
 
 
 def _fit_module(
-    forward: PartialForward, module: TargetModule, inputs: Tensor, errors: Tensor, tokens: _TokenWeights, max_rank: int
+    forward: PartialForward, module: TargetModule, inputs: Tensor, errors: Tensor, tokens: _Tokens, max_rank: int
 ) -> Regression:
-    indices = tokens.weights.nonzero()[:, 0]
-    inputs, errors = inputs[indices], errors[indices]
     # The first token's inputs can be a thousand times larger than the others.
     norms = torch.linalg.vector_norm(inputs, dim=1).clamp(min=1e-12)
-    limits = torch.where(tokens.start_mask[indices], (norms.median() / norms).clamp(max=1), 1.0)
-    roots = (tokens.weights[indices].sqrt() * limits)[:, None]
-    inputs, is_generic = inputs.mul_(roots), tokens.generic_mask[indices].float()
+    limits = torch.where(tokens.start_mask, (norms.median() / norms).clamp(max=1), 1.0)
+    roots = (tokens.weights.sqrt() * limits)[:, None]
+    inputs, is_generic = inputs.mul_(roots), tokens.generic_mask.float()
     generic_moments, task_moments = torch.stack([is_generic, 1 - is_generic]) @ inputs.square()
     ridge = _SHRINKAGE * (generic_moments + generic_moments.mean()) + _RIDGE * (task_moments + task_moments.mean())
     ridge = ridge.clamp(min=1e-12)
@@ -202,7 +188,7 @@ def _fit_module(
         return solve_regression(inputs, errors * (roots / module.gain), ridge, max_rank)
     # No linear map is known from this module to the error, so distillation starts from a zero change.
     base_layer = forward.model.get_submodule(module.name)
-    outputs = base_layer(inputs.to(forward.runner.device, forward.model.dtype)).float().cpu()
+    outputs = base_layer(inputs.to(forward.runner.device, forward.model.dtype)).to(inputs)
     regression = solve_regression(inputs, outputs, ridge, max_rank)
     regression.whitened.zero_()
     return regression

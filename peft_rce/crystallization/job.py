@@ -22,6 +22,7 @@ from .examples import (
     Split,
     cache_student_states,
     create_batches,
+    generate_negatives,
     record_teacher,
     select_targets,
     shuffle_examples,
@@ -30,8 +31,7 @@ from .examples import (
 from .existing import ExistingLora, check_compatibility, get_active_lora, load_saved_lora
 from .export import Crystal
 from .fit import Regression, fit_modules
-from .generic import generate_negatives
-from .lora import Lora, add_loras, get_max_rank, scale_lora
+from .lora import Lora, add_loras, get_max_rank, move_lora, scale_lora
 from .partial_forward import PartialForward
 from .report import CrystalReport, Gap, measure_gap, pool_gaps
 from .selection import ConceptSelector, format_concept
@@ -243,7 +243,7 @@ class CrystallizationJob:
                     # Distillation did not reach the trust region, and the scaled fit can then be the closer one.
                     scaled_fit = self._measure_change(self._limit_change(fitted), splits, generic)
                     result = min(result, scaled_fit, key=lambda measured: measured.max_kl)
-        lora = add_loras(self.initial.lora, result.change)
+        lora = add_loras(self.initial.lora, move_lora(result.change, "cpu"))
         report = self._create_report(concepts, lora, regressions, result)
         return Crystal.from_model(lora, (*self.initial.concepts, *report.concepts), report, forward.model)
 

@@ -29,6 +29,7 @@ class Factors(NamedTuple):
 
     def compute_delta(self, inputs: Tensor) -> Tensor:
         """Return what the change adds to the module's output."""
+        # This moves nothing unless the model is spread over several devices.
         down, up = self.down.to(inputs.device), self.up.to(inputs.device)
         return (inputs.float() @ down.T if inputs.is_floating_point() else down.T[inputs]) @ up.T
 
@@ -54,6 +55,10 @@ def add_loras(first: Lora, second: Lora) -> Lora:
 
 def scale_lora(lora: Lora, scaling: float) -> Lora:
     return {name: Factors(down * scaling, up) for name, (down, up) in lora.items()}
+
+
+def move_lora(lora: Lora, device: torch.device | str) -> Lora:
+    return {name: Factors(down.to(device), up.to(device)) for name, (down, up) in lora.items()}
 
 
 def get_max_rank(lora: Lora) -> int:

@@ -1,24 +1,22 @@
 """Forward passes through some of the decoder layers, under a LoRA that consists of temporary hooks."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from functools import partial
-from typing import cast
+from typing import Any
 
+import torch
 from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from ..evolution.runner import LMHead, pad_sequences
+from ..modeling.context import StopForward
 from ..modeling.runner import DecoderRunner
-from .lora import Factors, Lora, unwrap_module
+from ..modeling.skipping import skip_lower_layers
+from .lora import Factors, Lora, move_lora, unwrap_module
 
 ModuleHook = Callable[[Tensor, Tensor], Tensor | None]
 """Receives the input and the output of a module, and may return a new output."""
-LayerOutput = Tensor | tuple[Tensor | None, ...]
-
-
-def _get_hidden_states(args: Sequence[object], kwargs: Mapping[str, object]) -> Tensor:
-    return cast(Tensor, args[0] if args else kwargs["hidden_states"])
 
 
 class PartialForward:
@@ -26,14 +24,17 @@ class PartialForward:
 
     Attributes:
         start_layer: The first decoder layer that crystallization changes.
+        device: Where the change is fitted and optimized.
     """
 
     def __init__(self, runner: DecoderRunner, start_layer: int) -> None:
         self.runner, self.model, self.layers = runner, runner.decoder.model, runner.decoder.layers
         self.start_layer = start_layer
+        # MPS lacks some of the decompositions.
+        self.device = torch.device("cpu") if runner.device.type == "mps" else runner.device
         self.module_names: dict[nn.Module, str] = {module: name for name, module in self.model.named_modules()}
         # A skipped layer must return a tuple of the original length. It is known once the layer has run.
-        self._tuple_lengths: dict[int, int | None] = {}
+        self._tuple_lengths: dict[int, int] = {}
 
     @contextmanager
     def enable_adapters(self, enabled: bool) -> Iterator[None]:
@@ -53,6 +54,7 @@ class PartialForward:
             set_states(original_states)
 
     def apply_lora(self, lora: Lora) -> AbstractContextManager[None]:
+        lora = move_lora(lora, self.runner.device)
         return self.register_hooks({name: partial(self._add_delta, name, factors) for name, factors in lora.items()})
 
     def _add_delta(self, name: str, factors: Factors, inputs: Tensor, output: Tensor) -> Tensor:
@@ -80,56 +82,44 @@ class PartialForward:
         cached_hidden_states: Tensor | None = None,
         *,
         kept_layers: Iterable[int] = (),
+        stop: int | None = None,
     ) -> tuple[Tensor, dict[int, Tensor]]:
-        """Return the last hidden state (b, t, d), and the inputs of `kept_layers`.
+        """Return the last hidden state (b, t, d), or the input of layer `stop`, and the inputs of `kept_layers`.
 
-        Args:
-            sequences: The token ids.
-            start: The layer whose input is `cached_hidden_states`.
-            cached_hidden_states: (b, t, d), or None to run from the embeddings.
-            kept_layers: Indices from 0 to the number of layers.
+        The input of layer `start` is `cached_hidden_states`. The model's own forward still builds the masks and the
+        positions, so this works for any architecture.
         """
         states: dict[int, Tensor] = {}
+        cached = {} if cached_hidden_states is None else {start: cached_hidden_states}
+        kept = {*kept_layers, stop}
 
-        def keep_input(index: int, _: nn.Module, args: Sequence[object], kwargs: Mapping[str, object]) -> None:
-            states[index] = _get_hidden_states(args, kwargs)
+        def keep_states(index: int, hidden_states: Tensor) -> None:
+            if index in kept:
+                states[index] = hidden_states
+            if index == stop:
+                raise StopForward
 
-        def keep_output(index: int, _: nn.Module, args: Sequence[object], output: Tensor | tuple[Tensor, ...]) -> None:
-            self._tuple_lengths[index] = None if isinstance(output, Tensor) else len(output)
+        def process_input(index: int, _: nn.Module, args: Sequence[Tensor], kwargs: Mapping[str, Tensor]) -> None:
+            keep_states(index, args[0] if args else kwargs["hidden_states"])
+
+        def process_output(index: int, _: nn.Module, args: object, output: Any) -> Any:
+            hidden_states = output if isinstance(output, Tensor) else output[0]
+            length = self._tuple_lengths.setdefault(index, 0 if output is hidden_states else len(output))
             if index + 1 == len(self.layers):
-                states[index + 1] = output if isinstance(output, Tensor) else output[0]
+                keep_states(index + 1, hidden_states)
+            if index >= start:
+                return output
+            hidden_states = cached.get(index + 1, hidden_states).to(hidden_states)
+            return (hidden_states, *[None] * (length - 1)) if length else hidden_states
 
-        with ExitStack() as stack:
-            for index in set(kept_layers) - {len(self.layers)}:
-                hook = partial(keep_input, index)
-                stack.enter_context(self.layers[index].register_forward_pre_hook(hook, with_kwargs=True))
-            for index, layer in enumerate(self.layers):
-                stack.enter_context(layer.register_forward_hook(partial(keep_output, index)))
-            if cached_hidden_states is not None and start:
-                stack.enter_context(self._skip_layers(range(start), cached_hidden_states))
-            inputs = {name: value.to(self.runner.device) for name, value in pad_sequences(sequences).items()}
-            return self.runner.decoder.backbone(**inputs, use_cache=False)[0], states
-
-    def run_layers(
-        self, sequences: Sequence[Tensor], start: int, stop: int, cached_hidden_states: Tensor | None
-    ) -> Tensor:
-        """Return the input of layer `stop`, from that of layer `start` or from the embeddings."""
-        with self._skip_layers(range(stop, len(self.layers)), None):
-            return self.run_model(sequences, start, cached_hidden_states, kept_layers=[stop])[1][stop]
-
-    def _skip_layers(self, indices: range, output: Tensor | None) -> AbstractContextManager[None]:
-        """The model's own forward still builds the masks and positions, so this works for any architecture."""
         # Later layers can read the KV states of earlier ones, which must then run although their output is replaced.
-        shares_kv_states = bool(getattr(self.runner.decoder.config, "num_kv_shared_layers", 0)) and output is not None
-        forwards = {index: self.layers[index].forward for index in indices}
-
-        def skip_layer(index: int, *args: object, **kwargs: object) -> LayerOutput:
-            if shares_kv_states:
-                result: LayerOutput = forwards[index](*args, **kwargs)
-                if index < indices[-1]:
-                    return result
-            hidden_states, length = _get_hidden_states(args, kwargs), self._tuple_lengths[index]
-            hidden_states = hidden_states if output is None else output.to(hidden_states)
-            return hidden_states if length is None else (hidden_states, *[None] * (length - 1))
-
-        return self.runner.decoder.replace_forwards({index: partial(skip_layer, index) for index in indices})
+        shares_kv_states = getattr(self.runner.decoder.config, "num_kv_shared_layers", 0)
+        inputs = {name: value.to(self.runner.device) for name, value in pad_sequences(sequences).items()}
+        with suppress(StopForward), ExitStack() as stack:
+            stack.enter_context(skip_lower_layers(self.runner.decoder, {} if shares_kv_states else cached))
+            for index, layer in enumerate(self.layers):
+                stack.enter_context(layer.register_forward_pre_hook(partial(process_input, index), with_kwargs=True))
+                stack.enter_context(layer.register_forward_hook(partial(process_output, index)))
+            return self.runner.decoder.backbone(**inputs, use_cache=False)[0], states
+        assert stop is not None
+        return states[stop], states

@@ -59,13 +59,7 @@ def _is_memorized(concept: Concept) -> bool:
 class ConceptSelector:
     """Runs the routed model on shuffled examples, and stores a bounded number of them for each concept.
 
-    Args:
-        concepts: The model's concepts.
-        requested: The concepts that the user named, or None for those that the examples use.
-        excluded_ids: The concepts that the initial LoRA already contains.
-        examples: The encoded data.
-        run_teacher: Runs the routed model on a batch, and stores its outputs there.
-        settings: The limits on the concepts' usage and age.
+    `requested` is None for the concepts that the examples use. The initial LoRA already contains `excluded_ids`.
     """
 
     def __init__(

@@ -47,7 +47,7 @@ def find_target_modules(forward: PartialForward, input_ids: Tensor) -> list[Targ
 
     hooks = {name: partial(record_call, layer, name) for layer in layers for name in _list_candidates(forward, layer)}
     with forward.register_hooks(hooks):
-        states = forward.run_model(sequences, kept_layers=layers)[1]
+        states = forward.run_model(sequences, kept_layers=[*layers, layers.stop])[1]
     if missing := [layer for layer in layers if layer not in first_names]:
         raise ValueError(f"decoder layer {missing[0]} has no linear module that a LoRA can change")
     return [
@@ -77,7 +77,7 @@ def _measure_gain(
     noise = torch.randn(output.shape, generator=torch.Generator().manual_seed(0)).to(output.device)
     perturbation = noise * output.float().abs().mean(-1, keepdim=True).median().clamp(min=1e-6)
     with forward.register_hooks({name: lambda _, output: output + perturbation.to(output)}):
-        perturbed = forward.run_layers(sequences, layer, layer + 1, states[layer])
+        perturbed = forward.run_model(sequences, layer, states[layer], stop=layer + 1)[0]
     added, received = perturbation.flatten().cpu(), (perturbed.float() - states[layer + 1].float()).flatten().cpu()
     gain = float(added @ received / (added @ added))
     is_additive = bool((received - gain * added).norm() < 0.1 * received.norm())

@@ -40,7 +40,7 @@ def test_the_lora_loads_onto_the_composite_model_and_onto_the_causal_lm(model_ty
     assert load_saved_lora(tmp_path / "lora", base_model).lora.keys() == crystal.lora.keys()
 
 
-@pytest.mark.parametrize("model_type", ["mamba", "gemma3_text", "llama4_text", "laguna"])
+@pytest.mark.parametrize("model_type", ["mamba", "gemma3_text", "gemma4_text", "llama4_text", "laguna"])
 def test_distillation_fits_a_layer_that_has_no_additive_output_projection(model_type):
     outcome, reason = check_architecture(model_type, crystallizes=True)
     assert outcome == "passed", reason

@@ -26,6 +26,7 @@ def run_cli(run_cli, trained):
             "--set=epsilon=1000",
             "--set=max_kl=0.5",
             "--set=max_tokens=600",
+            "--set=epochs=0.25",
             f"--model={trained.directory / 'base'}",
         ]
         return run_cli("crystallize", adapter, "--out=out", *quick, *arguments, status=status)
@@ -80,6 +81,7 @@ def test_errors_are_one_line(trained, run_cli):
 
 def test_the_example_runs(trained, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["-", f"--model={trained.directory / 'base'}", "--rows=128", f"--out={tmp_path}"])
+    monkeypatch.setattr("peft_rce.crystallization.distill._MIN_EPOCH_STEPS", 4)
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "crystallize.py"), run_name="__main__")
     assert capsys.readouterr().out.splitlines()[-1].startswith("merged into the weights")
     assert len(json.loads((tmp_path / "both" / "crystallization.json").read_text())["replay"]["rows"]) > 1

@@ -263,6 +263,7 @@ def test_saving_overwrites_nothing_and_a_failure_leaves_nothing(trained, tmp_pat
     [
         ("gpt2", {}, {}),
         ("gpt_neox", {}, {}),
+        ("bloom", {}, {}),
         ("opt", {"ffn_dim": 128, "word_embed_proj_dim": 32, "init_std": 0.2}, {}),
         ("gemma2", {}, {}),
         ("granite", {"residual_multiplier": 0.5, "logits_scaling": 2.0}, {}),

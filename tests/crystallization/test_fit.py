@@ -9,8 +9,7 @@ import torch
 
 from peft_rce import crystallize
 from peft_rce.crystallization import fit
-from peft_rce.crystallization.examples import DistillationExample
-from peft_rce.crystallization.generic import generate_negatives
+from peft_rce.crystallization.examples import DistillationExample, generate_negatives
 from peft_rce.crystallization.lora import Factors
 from tests.crystallization.support import (
     FAST_SETTINGS,
@@ -20,6 +19,8 @@ from tests.crystallization.support import (
     create_rows,
     load_lora,
 )
+from tests.devices.simulation import simulate_device
+from tests.devices.transfers import record_transfers
 
 GENERIC = [{"text": f"The cat and the dog walk {way} {n} times."} for way in ("north", "east") for n in range(8)]
 
@@ -100,3 +101,22 @@ def test_a_wide_module_reads_only_its_largest_inputs(monkeypatch):
     factors = fit.solve_regression(inputs, inputs[:, 8:], torch.full((12,), 0.01), 4).compute_factors()
     assert not factors.down[:, :8].any()
     torch.testing.assert_close(factors.compute_delta(inputs), inputs[:, 8:], atol=0.02, rtol=0)
+
+
+def test_a_device_fits_and_distills_the_crystal_of_the_cpu(trained, model, monkeypatch):
+    def create_crystal():
+        settings = replace(FAST_SETTINGS, epochs=0.05, max_kl=0.0, max_tokens=100)
+        arguments = create_rows("directions", 16), TOKENIZER, create_rows("colors", 8), trained.crystal
+        return crystallize(model, *arguments, generic=GENERIC, settings=settings, allow_lossy=True)
+
+    expected, devices, solve = create_crystal(), set(), torch.linalg.solve_triangular
+    monkeypatch.setattr(torch.linalg, "solve_triangular", lambda a, b, **k: devices.add(a.device) or solve(a, b, **k))
+    with simulate_device() as device:
+        model.to(device)
+        with record_transfers() as transfers:
+            actual = create_crystal()
+
+    assert devices == {device}
+    assert transfers and [transfer for transfer in transfers if ".compute_delta:" in transfer.caller] == []
+    changes = [{name: up @ down for name, (down, up) in crystal.lora.items()} for crystal in (actual, expected)]
+    torch.testing.assert_close(*changes, atol=1e-3, rtol=1e-3)

@@ -5,7 +5,7 @@ import pytest
 from tests.serving.support import save_adapters
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def adapters(tmp_path_factory):
     directory = tmp_path_factory.mktemp("adapters")
     model, tokenizer = save_adapters(directory)
