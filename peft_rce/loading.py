@@ -20,6 +20,7 @@ from transformers import (
     PreTrainedTokenizerBase,
 )
 
+from .concepts.library import Library
 from .utils.hashing import hash_file, hash_value
 from .utils.location import LoadError, Location, Name, OfflineError, find_adapter_weights
 from .utils.output import RECORD_NAME
@@ -89,6 +90,12 @@ def get_context_length(config: PreTrainedConfig) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
+def warn_without_encoder(library: Library) -> None:
+    """Log a warning if `library` has no sentence encoder, so that its strictness has no effect."""
+    if library.space is None or library.space.encoder is None:
+        logger.warning("the strictness changes no route, because this library has no sentence encoder")
+
+
 @dataclass(frozen=True)
 class ModelSource:
     """A base model and an optional adapter. A Hub repository is pinned to one commit, and no weights are read yet."""
@@ -152,6 +159,13 @@ class ModelSource:
         with _wrap_load_errors(str(path)):
             return path is not None and json.loads(path.read_text(encoding="utf-8")).get("chat") is True
 
+    def warn_on_chat_mismatch(self, *, is_chat: bool) -> None:
+        """Log a warning if the adapter was trained on conversations and `is_chat` is false."""
+        if not is_chat and self.is_trained_on_chat():
+            logger.warning(
+                "the adapter was last trained on conversations; pass --chat to render these rows with its chat template"
+            )
+
     def load_embeddings(self, model: PreTrainedModel) -> dict[str, Tensor]:
         """Return the input and output embeddings that were saved with the adapter, by module name in `model`."""
         if self.adapter is None:
@@ -193,6 +207,19 @@ class ModelSource:
                 model.to(device), directory, is_trainable=trainable, torch_device=str(device)
             )
         return model.eval()
+
+    def load_for_inference(self, strictness: float | None = None) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+        """Return the model and the tokenizer. With `strictness` None, an adapter keeps its saved value."""
+        tokenizer, model = self.load_tokenizer(), self.load_model()
+        concepts = getattr(model, "concepts", None)
+        if concepts is not None and concepts.library.space is not None and concepts.library.space.encoder:
+            concepts.use_tokenizer(tokenizer)
+        if strictness is not None:
+            if concepts is None:
+                raise ValueError(f"--strictness needs an RCE adapter, but got {(self.adapter or self.base).name}")
+            warn_without_encoder(concepts.library)
+            concepts.strictness = strictness
+        return model, tokenizer
 
     def _resize_embeddings(self, model: PreTrainedModel) -> None:
         """Resize the vocabulary of `model` to that of the adapter's embeddings, or else of its tokenizer."""

@@ -4,46 +4,22 @@ import io
 import os
 import sys
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Sequence
 from importlib.metadata import version
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 from typer.core import TyperCommand
 
-from .benchmark import run_lm_eval
-from .check import check_data
-from .combine import combine_adapters
-from .concepts import remove_concepts, rename_concept, roll_back_run, set_strictness
+from . import benchmark, concepts, crystallize, demo, evaluate, facts, inspect, prompts, serve, share, stream, train
 from .console import escape_line, log_to_stderr, stderr
-from .crystallize import crystallize
-from .demo import run_demo
-from .evaluate import evaluate_model
-from .explain import explain_route
-from .facts import add_facts, list_facts, remove_facts
-from .generate import generate_completion
-from .inspect import inspect_library
-from .push import push_adapter
-from .serve import serve
-from .stream import measure_stream
-from .train import train_adapter
+from .options import Commands, expand_option_groups
 
 if TYPE_CHECKING:
     from typer._click import Context
 
-_INPUT_OPTIONS = {
-    "--data",
-    "--from",
-    "--baseline",
-    "--replay",
-    "--generic",
-    "--into",
-    "--on",
-    "--drift-text",
-    "--negatives",
-    "--unanswerable",
-}
+_INPUT_PARAMETERS = {"data", "start_from", "baseline", "negatives", "unanswerable", "drift_text"}
+_INPUT_PARAMETERS |= {"replay", "generic", "into", "on"}
 
 
 class _SingleInputCommand(TyperCommand):
@@ -52,48 +28,46 @@ class _SingleInputCommand(TyperCommand):
     def parse_args(self, ctx: "Context", args: list[str]) -> list[str]:
         _, _, occurrences = self.make_parser(ctx).parse_args(args=list(args))
         for parameter, count in Counter(occurrences).items():
-            if count > 1 and not parameter.multiple and _INPUT_OPTIONS.intersection(parameter.opts):
+            if count > 1 and not parameter.multiple and parameter.name in _INPUT_PARAMETERS:
                 raise typer.BadParameter(
                     f"it takes one value, but was given {count} times", ctx, param_hint=parameter.opts
                 )
         return super().parse_args(ctx, args)
 
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False)
-_add_command = partial(app.command, cls=_SingleInputCommand)
-_add_command("demo")(run_demo)
-_add_command("train")(train_adapter)
-_add_command("check")(check_data)
-_add_command("generate")(generate_completion)
-_add_command("explain")(explain_route)
-_add_command("eval")(evaluate_model)
+def _create_group(commands: Commands) -> typer.Typer:
+    group = typer.Typer(
+        no_args_is_help=True, add_completion=False, rich_markup_mode=None, pretty_exceptions_enable=False
+    )
+    for name, command in commands.items():
+        group.command(name, cls=_SingleInputCommand)(expand_option_groups(command))
+    return group
+
+
+app = _create_group(
+    {
+        "demo": demo.run_demo,
+        "train": train.train_adapter,
+        "check": train.check_data,
+        "generate": prompts.generate_completion,
+        "explain": prompts.explain_route,
+        "eval": evaluate.evaluate_model,
+        "stream": stream.measure_stream,
+        "inspect": inspect.inspect_library,
+        "combine": share.combine_adapters,
+        "crystallize": crystallize.crystallize_concepts,
+        "push": share.push_adapter,
+        "serve": serve.serve,
+    }
+)
 app.command(
     "lm-eval", add_help_option=False, context_settings={"allow_extra_args": True, "ignore_unknown_options": True}
-)(run_lm_eval)
-_add_command("stream")(measure_stream)
-_add_command("inspect")(inspect_library)
-_add_command("combine")(combine_adapters)
-_add_command()(crystallize)
-_add_command("push")(push_adapter)
-_add_command()(serve)
-
-
-def _add_group(name: str, description: str, commands: Mapping[str, Callable[..., None]]) -> None:
-    group = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help=description)
-    for command_name, function in commands.items():
-        group.command(command_name, cls=_SingleInputCommand)(function)
-    app.add_typer(group, name=name)
-
-
-_add_group(
-    "facts",
-    "Add, correct, erase or list single answers.",
-    {"add": add_facts, "remove": remove_facts, "list": list_facts},
-)
-_add_group(
-    "concepts",
-    "Rename, remove or roll back concepts, or set the strictness, without the base model.",
-    {"rename": rename_concept, "remove": remove_concepts, "rollback": roll_back_run, "set-strictness": set_strictness},
+)(benchmark.run_lm_eval)
+app.add_typer(_create_group(facts.COMMANDS), name="facts", help="Add, correct, erase or list single answers.")
+app.add_typer(
+    _create_group(concepts.COMMANDS),
+    name="concepts",
+    help="Rename, remove or roll back concepts, or set the strictness, without the base model.",
 )
 
 
@@ -113,14 +87,7 @@ def _parse_global_options(
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
-    """Run a command. A failure is one line on stderr, or a traceback if PEFT_RCE_DEBUG is set.
-
-    Args:
-        arguments: The command line without the program name. The default is `sys.argv[1:]`.
-
-    Raises:
-        SystemExit: Always, with the exit status.
-    """
+    """Run a command and exit. A failure is one line on stderr, or a traceback if PEFT_RCE_DEBUG is set."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -2,83 +2,63 @@
 
 import logging
 import sys
-from dataclasses import asdict
-from enum import StrEnum
-from typing import Annotated
+from dataclasses import asdict, dataclass
+from typing import Annotated, Literal
 
 from typer import Context, Option
 
-from .console import format_percent, print_json, print_table, show_progress, stdout, warn_on_chat_mismatch
-from .models import load_for_inference
+from .console import format_percent, print_json, print_table, show_progress, stdout
+from .options import DataOptions, ScoringOptions
 
 logger = logging.getLogger(__name__)
 
-
-class BenchmarkName(StrEnum):
-    """The keys of `BENCHMARKS`, which `--help` cannot import without torch."""
-
-    ARC = "arc-agi-2"
-    MATH = "math"
-    BBH = "bbh"
-    GPQA = "gpqa"
-    HLE = "hle"
-    GSM8K = "gsm8k"
-    SCAN = "scan"
+# These repeat `BENCHMARKS`, which `--help` cannot import without torch.
+BenchmarkName = Literal["arc-agi-2", "math", "bbh", "gpqa", "hle", "gsm8k", "scan"]
+ShiftName = Literal["colour", "rotation", "distractor"]
 
 
-class ShiftName(StrEnum):
-    """The distribution shifts of ARC."""
+@dataclass(frozen=True)
+class BenchmarkOptions:
+    """The options of `eval` that need `--benchmark`."""
 
-    COLOR = "colour"
-    ROTATION = "rotation"
-    DISTRACTOR = "distractor"
-
-
-Benchmark = Annotated[
-    BenchmarkName | None, Option("--benchmark", help="Score a benchmark, from the Hub or from --data.")
-]
-Cot = Annotated[bool, Option("--cot", help="Benchmarks: ask for a chain of thought.")]
-Samples = Annotated[
-    int | None,
-    Option("--samples", min=1, metavar="N", help="Benchmarks: sample N completions, and take the majority answer."),
-]
-Temperature = Annotated[
-    float | None, Option("--temperature", metavar="T", help="Benchmarks: the sampling temperature.  [default: 0.7]")
-]
-Shift = Annotated[ShiftName | None, Option("--shift", help="ARC: change every task, keeping its rule.")]
-MaxNewTokens = Annotated[
-    int | None, Option("--max-new-tokens", min=1, metavar="N", help="Benchmarks: the maximum length of a completion.")
-]
-MaxLength = Annotated[
-    int | None, Option("--max-length", min=2, metavar="N", help="Benchmarks: use at most this much of the context.")
-]
-Seed = Annotated[
-    int | None, Option("--seed", metavar="N", help="Benchmarks: seeds samples, shifts and choices.  [default: 0]")
-]
+    cot: Annotated[bool, Option("--cot", help="Benchmarks: ask for a chain of thought.")] = False
+    shift: Annotated[ShiftName | None, Option(help="ARC: change every task, keeping its rule.")] = None
+    samples: Annotated[
+        int | None, Option(min=1, metavar="N", help="Benchmarks: sample N completions, and take the majority answer.")
+    ] = None
+    temperature: Annotated[
+        float | None, Option(metavar="T", help="Benchmarks: the sampling temperature.  [default: 0.7]")
+    ] = None
+    max_new_tokens: Annotated[int | None, Option(min=1, metavar="N", help="Benchmarks: limit each completion.")] = None
+    max_length: Annotated[int | None, Option(min=2, metavar="N", help="Benchmarks: limit the context.")] = None
+    seed: Annotated[
+        int | None, Option(metavar="N", help="Benchmarks: seeds samples, shifts and choices.  [default: 0]")
+    ] = None
 
 
-def score_benchmark(context: Context) -> None:
-    """Score and print the benchmark that the parameters of `eval` in `context` select."""
+def score_benchmark(
+    name: str, data: str | None, reader: DataOptions, scoring: ScoringOptions, options: BenchmarkOptions
+) -> None:
+    """Score and print the benchmark `name`."""
     from ..evaluation import measure_drift
     from ..evaluation.benchmarks import Decoding, load_benchmark, run_benchmark
     from ..evaluation.benchmarks.scoring import validate_decoding
     from ..loading import ModelSource
 
-    options = context.params
-    name, drift_text = str(options["benchmark"]), options["drift_text"]
-    decoding = Decoding(**{field: options[field] for field in asdict(Decoding()) if options[field] is not None})
-    selection = {option: options[option] for option in ("subset", "split", "limit", "cot", "shift")}
-    suite = load_benchmark(name, next(iter(options["data"] or ()), None), seed=decoding.seed, **selection)
+    values, drift_text = vars(reader) | vars(scoring) | vars(options), scoring.drift_text
+    decoding = Decoding(**{field: values[field] for field in asdict(Decoding()) if values[field] is not None})
+    selection = {option: values[option] for option in ("subset", "split", "limit", "cot", "shift")}
+    suite = load_benchmark(name, data, seed=decoding.seed, **selection)
     validate_decoding(suite, decoding)
     with show_progress() as progress:
-        source = ModelSource.from_model_or_adapter(options["adapter"], options["model"])
-        warn_on_chat_mismatch(source, is_chat=decoding.chat)
-        model, tokenizer = load_for_inference(source, options["strictness"])
+        source = ModelSource.from_model_or_adapter(scoring.adapter, scoring.model)
+        source.warn_on_chat_mismatch(is_chat=decoding.chat)
+        model, tokenizer = source.load_for_inference(scoring.strictness)
         drift = measure_drift(model, tokenizer, drift_text, progress=progress).nats if drift_text else None
         scores = run_benchmark(model, tokenizer, suite, decoding, progress=progress)
     for note in scores.notes:
         logger.warning(note)
-    if options["as_json"]:
+    if scoring.as_json:
         totals = {total: getattr(scores, total) for total in ("accuracy", "count", "too_long", "groups")}
         settings = selection | asdict(decoding)
         print_json({"benchmark": name, **totals, "drift": drift, "settings": settings, **asdict(scores)})

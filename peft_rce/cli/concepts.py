@@ -8,7 +8,6 @@ from typer import Argument
 from ..utils.output import require_empty_directory
 from . import options
 from .console import escape_line, format_count, stdout
-from .models import warn_without_encoder
 
 if TYPE_CHECKING:
     from ..concepts.library import Library
@@ -52,7 +51,6 @@ def set_strictness(
 ) -> None:
     """Save another strictness. A higher value rejects more near misses and more rephrasings."""
     original = open_adapter(adapter, out)
-    warn_without_encoder(original.library)
     change = f"Changed the strictness from {original.saved.config.strictness:g} to {strictness:g}."
     save_update(original.set_strictness(strictness), out, [change])
 
@@ -86,3 +84,11 @@ def _describe_changes(before: "Library", after: "Library") -> list[str]:
         for concept in library.concepts
         if concept.id not in other.ids
     ]
+
+
+COMMANDS: options.Commands = {
+    "rename": rename_concept,
+    "remove": remove_concepts,
+    "rollback": roll_back_run,
+    "set-strictness": set_strictness,
+}

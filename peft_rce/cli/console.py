@@ -7,7 +7,7 @@ import re
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -16,11 +16,6 @@ from rich.text import Text
 
 from ..utils.json_types import JSONValue
 from ..utils.progress import Progress
-
-if TYPE_CHECKING:
-    from ..loading import ModelSource
-
-logger = logging.getLogger(__name__)
 
 # C0 and C1 control characters, except for tabs and line breaks. A lone carriage return would overwrite its line.
 _CONTROL_CHARACTER = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]|\r(?!\n)")
@@ -59,7 +54,9 @@ def print_json(value: JSONValue) -> None:
 
 
 def print_table(headings: list[str], rows: list[list[str]], *, numbers: bool = True) -> None:
-    """Print a table to stdout. With `numbers`, every column after the first is right-aligned."""
+    """Print a table to stdout, unless `rows` is empty. With `numbers`, columns after the first are right-aligned."""
+    if not rows:
+        return
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
     for index, heading in enumerate(headings):
         table.add_column(heading, justify="right" if numbers and index else "left", overflow="fold")
@@ -78,14 +75,6 @@ def format_percent(fraction: float | None) -> str:
 def format_count(count: int, noun: str) -> str:
     """Return `count` followed by `noun`, which is plural unless `count` is 1."""
     return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-def warn_on_chat_mismatch(source: "ModelSource", *, is_chat: bool) -> None:
-    """Log a warning if the adapter of `source` was trained on conversations and `is_chat` is false."""
-    if not is_chat and source.is_trained_on_chat():
-        logger.warning(
-            "the adapter was last trained on conversations; pass --chat to render these rows with its chat template"
-        )
 
 
 class _StderrHandler(logging.Handler):

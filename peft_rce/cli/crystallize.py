@@ -1,10 +1,13 @@
+"""`peft-rce crystallize`."""
+
 import logging
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Context, Option
+from typer import Option
 
+from ..data import read_rows
 from ..utils.output import require_empty_directory
 from . import options
 from .console import print_json, show_progress, stdout
@@ -17,8 +20,8 @@ if TYPE_CHECKING:
 logger = logging.getLogger(__name__)
 
 
-def crystallize(
-    context: Context,
+def crystallize_concepts(
+    *,
     adapter: options.Adapter,
     data: options.Data,
     out: Annotated[Path, Option(metavar="DIR", help="A new or empty directory for the LoRA.")],
@@ -42,13 +45,7 @@ def crystallize(
     as_json: options.Json = False,
     model: options.BaseOverride = None,
     split: options.Split = "train",
-    subset: options.Subset = None,
-    prompt_column: options.PromptColumn = None,
-    completion_column: options.CompletionColumn = None,
-    messages_column: options.MessagesColumn = None,
-    text_column: options.TextColumn = None,
-    ignore_column: options.IgnoreColumn = None,
-    chat: options.Chat = False,
+    reader: options.TrainingDataOptions,
 ) -> None:
     """Turn concepts into a stock LoRA, and report how far it is from them.
 
@@ -57,15 +54,14 @@ def crystallize(
     # Validate before importing torch, which takes seconds.
     out = out.expanduser()
     require_empty_directory(out)
-    rows = options.read_rows_from_options(context.params)
-    replay_rows = None if replay is None else options.read_rows_from_options(context.params | {"data": replay})
+    rows = reader.read_rows(data, split)
+    replay_rows = None if replay is None else reader.read_rows(replay, split)
 
-    from .. import crystallization
+    from ..crystallization import CrystalSettings, crystallize, crystallize_each
     from ..crystallization.existing import load_lora_config
-    from ..data import read_rows
     from ..loading import ModelSource
 
-    settings = crystallization.CrystalSettings(**options.parse_overrides(crystallization.CrystalSettings, overrides))
+    settings = CrystalSettings(**options.parse_overrides(CrystalSettings, overrides))
     generic_rows = None if generic is None else read_rows(generic)
     for lora in filter(None, (into, on)):
         load_lora_config(lora)
@@ -73,21 +69,16 @@ def crystallize(
         source = ModelSource.from_names(model, adapter)
         peft_model, tokenizer = _load_model(source, on, concept or []), source.load_tokenizer()
         arguments = (peft_model, rows, tokenizer, replay_rows, into)
+        keywords: dict[str, Any] = {
+            "concepts": concept,
+            "generic": generic_rows,
+            "settings": settings,
+            "progress": progress,
+        }
         if per_concept:
-            crystals = crystallization.crystallize_each(
-                *arguments, concepts=concept, generic=generic_rows, settings=settings, progress=progress
-            )
-            results = {out / id: result for id, result in crystals.items()}
+            results = {out / id: crystal for id, crystal in crystallize_each(*arguments, **keywords).items()}
         else:
-            crystal = crystallization.crystallize(
-                *arguments,
-                concepts=concept,
-                generic=generic_rows,
-                settings=settings,
-                allow_lossy=True,
-                progress=progress,
-            )
-            results = {out: crystal}
+            results = {out: crystallize(*arguments, allow_lossy=True, **keywords)}
 
     reports = [result.report for result in results.values()]
     if as_json:
@@ -97,13 +88,9 @@ def crystallize(
     else:
         stdout.print("\n\n".join(str(report) for report in reports))
     if (losses := [loss for report in reports for loss in report.losses]) and not allow_lossy:
-        has_several_concepts = not per_concept and len(reports[0].by_concept) > 1
-        remedy = (
-            "--per-concept writes one LoRA per concept"
-            if has_several_concepts
-            else "more rows or --set epochs=N may help"
-        )
-        remedy = "leave out --into for a LoRA of its own" if into and not has_several_concepts else remedy
+        remedy = "leave out --into for a LoRA of its own" if into else "more rows or --set epochs=N may help"
+        if not per_concept and len(reports[0].by_concept) > 1:
+            remedy = "--per-concept writes one LoRA per concept"
         raise ValueError(f"nothing was saved, because {losses[0]}; {remedy}, and --allow-lossy saves this result")
     saved_tokenizer = tokenizer if source.has_adapter_tokenizer() else None
     embeddings = source.load_embeddings(peft_model.get_base_model())

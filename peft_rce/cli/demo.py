@@ -10,7 +10,6 @@ from ..data import read_rows
 from ..data.tasks import PROSE_PATH, TASK_NAMES, make_task
 from . import options
 from .console import format_percent, print_table, show_progress, stderr, stdout
-from .options import Method
 from .stream import print_streams
 
 if TYPE_CHECKING:
@@ -38,26 +37,27 @@ def run_demo(
     for task in generated:
         stderr.print(f"  {task.name}: {task.description}")
 
-    from ..evaluation import StreamTask, exact_match, generate, run_stream
+    from ..evaluation import StreamResult, StreamTask, exact_match, generate, run_stream
     from ..loading import ModelSource
     from ..training import TrainingSettings
 
     tasks = [StreamTask(task.name, read_rows(task.train), read_rows(task.test)) for task in generated]
+    methods: list[options.Method] = ["rce", "lora"] if compare else ["rce"]
     with show_progress() as progress, tempfile.TemporaryDirectory() as temporary_directory:
         output_directory = out or Path(temporary_directory)
-        results = {
-            method.value: run_stream(
+        results: dict[str, StreamResult] = {
+            method: run_stream(
                 model,
                 tasks,
-                config=options.make_config(method),
+                config=options.create_config(method),
                 settings=TrainingSettings(epochs=1, seed=seed),
                 drift_text=PROSE_PATH,
                 out=output_directory / method,
                 progress=progress,
             )
-            for method in ([Method.RCE, Method.LORA] if compare else [Method.RCE])
+            for method in methods
         }
-        adapter_directory = output_directory / Method.RCE / tasks[-1].name
+        adapter_directory = output_directory / "rce" / tasks[-1].name
         source = ModelSource.from_names(model, adapter_directory)
         tokenizer, peft_model = source.load_tokenizer(), source.load_model()
         sample_rows = [task.test[0] for task in generated]

@@ -7,13 +7,13 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, BadParameter, Context, Option
+from typer import Argument, BadParameter, Option
 
 from ..data import Columns, Rows, read_prompts
 from ..utils.output import require_empty_directory
 from . import options
 from .concepts import open_adapter, print_changes, save_update
-from .console import escape_line, format_count, print_json, show_progress, stdout, warn_on_chat_mismatch
+from .console import escape_line, format_count, print_json, show_progress, stdout
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 
 
 def add_facts(
-    context: Context,
+    *,
     data: options.Data,
     out: options.Out,
     model: options.OptionalModel = None,
@@ -38,12 +38,7 @@ def add_facts(
     ] = None,
     as_json: options.Json = False,
     split: options.Split = "train",
-    subset: options.Subset = None,
-    prompt_column: options.PromptColumn = None,
-    completion_column: options.CompletionColumn = None,
-    messages_column: options.MessagesColumn = None,
-    ignore_column: options.IgnoreColumn = None,
-    chat: options.Chat = False,
+    reader: options.DataOptions,
 ) -> None:
     """Add or correct single answers.
 
@@ -54,7 +49,7 @@ def add_facts(
     if encoder is not None and start_from is not None:
         raise BadParameter("it cannot be combined with --from, whose adapter keeps its config", param_hint="--encoder")
     require_empty_directory(out.expanduser())
-    rows = options.read_rows_from_options(context.params)
+    rows = reader.read_rows(data, split)
     negative_prompts = None if negatives is None else read_prompts(negatives, Columns(chat=rows.chat))
     for note in rows.dropped.lines():
         logger.warning(note)
@@ -66,11 +61,11 @@ def add_facts(
     original = None if start_from is None else open_adapter(start_from, out)
     with show_progress() as progress:
         source = ModelSource.from_names(model, start_from)
-        warn_on_chat_mismatch(source, is_chat=rows.chat)
+        source.warn_on_chat_mismatch(is_chat=rows.chat)
         tokenizer, peft_model = source.load_tokenizer(), source.load_model()
         if original is None:
             overrides = [] if encoder is None else [f"encoder={json.dumps(encoder)}"]
-            peft_model = get_peft_model(peft_model, options.make_config(options.Method.RCE, overrides)).eval()
+            peft_model = get_peft_model(peft_model, options.create_config("rce", overrides)).eval()
         initial_count = len(peft_model.facts)
         # It logs the rows that were not learned and those that collide.
         added = peft_model.add_facts(rows, tokenizer, negatives=negative_prompts, progress=progress)
@@ -113,7 +108,7 @@ def _save_adapter(model: "PeftModel", original: "AdapterUpdate | None", out: Pat
 
 
 def remove_facts(
-    context: Context,
+    *,
     adapter: options.Adapter,
     out: options.Out,
     more_ids: Annotated[list[str] | None, Argument(metavar="[ID]...", help="Further ids after --id.")] = None,
@@ -123,12 +118,7 @@ def remove_facts(
     ] = None,
     model: options.BaseOverride = None,
     split: options.Split = "train",
-    subset: options.Subset = None,
-    prompt_column: options.PromptColumn = None,
-    completion_column: options.CompletionColumn = None,
-    messages_column: options.MessagesColumn = None,
-    ignore_column: options.IgnoreColumn = None,
-    chat: options.Chat = False,
+    reader: options.DataOptions,
 ) -> None:
     """Erase facts, with their keys and vectors.
 
@@ -138,7 +128,7 @@ def remove_facts(
         raise BadParameter("give either --id or --data")
     if more_ids and not ids:
         raise BadParameter(f"{more_ids[0]!r} needs --id")
-    rows = None if data is None else options.read_rows_from_options(context.params)
+    rows = None if data is None else reader.read_rows(data, split)
     original = open_adapter(adapter, out)
     fact_ids = {*(ids or ()), *(more_ids or ())} if rows is None else _find_fact_ids(adapter, model, rows)
     save_update(original.remove_facts(sorted(fact_ids)), out, [f"Erased {format_count(len(fact_ids), 'fact')}."])
@@ -175,3 +165,6 @@ def print_facts(facts: Sequence["FactReport"]) -> None:
     """Print one line for each fact. Laying out a table would take minutes for 100,000 rows."""
     lines = (f"{fact.phrasings:9}  {fact.keys:4}  {escape_line(fact.id)}" for fact in facts)
     print("phrasings  keys  fact", *lines, sep="\n")
+
+
+COMMANDS: options.Commands = {"add": add_facts, "remove": remove_facts, "list": list_facts}

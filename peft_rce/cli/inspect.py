@@ -5,22 +5,12 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Context, Option
+from typer import Option
 
 from ..data import MAX_LENGTH
 from ..data.records import get_stem
 from . import options
-from .console import (
-    escape_line,
-    format_count,
-    format_percent,
-    print_json,
-    print_table,
-    show_progress,
-    stderr,
-    stdout,
-    warn_on_chat_mismatch,
-)
+from .console import escape_line, format_count, format_percent, print_json, print_table, show_progress, stderr, stdout
 from .facts import print_facts
 
 if TYPE_CHECKING:
@@ -36,7 +26,7 @@ _MAX_PRINTED_EVENTS = 10
 
 
 def inspect_library(
-    context: Context,
+    *,
     adapter: options.Adapter,
     as_json: options.Json = False,
     html: Annotated[Path | None, Option(metavar="FILE", help="Also write a self-contained page.")] = None,
@@ -47,22 +37,13 @@ def inspect_library(
     max_length: options.MaxLength = MAX_LENGTH,
     model: options.BaseOverride = None,
     split: options.Split = "test",
-    subset: options.Subset = None,
-    prompt_column: options.PromptColumn = None,
-    completion_column: options.CompletionColumn = None,
-    messages_column: options.MessagesColumn = None,
-    text_column: options.TextColumn = None,
-    ignore_column: options.IgnoreColumn = None,
-    chat: options.Chat = False,
+    reader: options.TrainingDataOptions,
 ) -> None:
     """Show what a library has learned.
 
     The base model is loaded only with --data.
     """
-    tasks = {
-        name: options.read_rows_from_options(context.params | {"data": file})
-        for name, file in _get_task_names(data or []).items()
-    }
+    tasks = {name: reader.read_rows(file, split) for name, file in _get_task_names(data or []).items()}
 
     from ..inspection import inspect_adapter, write_page
     from ..inspection.output import require_replaceable
@@ -73,7 +54,7 @@ def inspect_library(
     with show_progress() as progress:
         report = inspect_adapter(adapter, tasks, model=model, limit=limit, max_length=max_length, progress=progress)
     if report.activity:
-        warn_on_chat_mismatch(ModelSource.from_names(model, adapter), is_chat=any(rows.chat for rows in tasks.values()))
+        ModelSource.from_names(model, adapter).warn_on_chat_mismatch(is_chat=any(rows.chat for rows in tasks.values()))
         for note in (note for task in report.activity.tasks for note in task.notes):
             logger.warning(note)
     if html:
@@ -131,10 +112,8 @@ def _print_library(report: "LibraryReport") -> None:
         ]
         for concept in report.concepts
     ]
-    print_table(
-        ["concept", *(["name"] if has_names else []), "parents", "keys", "rows", "usage", "gain", "cost", "overlap"],
-        rows,
-    )
+    headings = ["parents", "keys", "rows", "usage", "gain", "cost", "overlap"]
+    print_table(["concept", *(["name"] if has_names else []), *headings], rows)
     if any(concept.provisional for concept in report.concepts):
         stdout.print("* Provisional: saved while it was in training. It applies like any other concept.")
     for event in [event for event in report.events if event.kind == "supersede"][-_MAX_PRINTED_EVENTS:]:
@@ -144,17 +123,14 @@ def _print_library(report: "LibraryReport") -> None:
 def _print_activity(activity: "Activity", labels: dict[str, str]) -> None:
     rows = []
     for task in activity.tasks:
-        largest = [f"{labels[id]} {format_percent(mean_gate)}" for id, mean_gate in task.shares.items()][
-            :_MAX_PRINTED_SHARES
-        ]
+        largest = [f"{labels[id]} {format_percent(share)}" for id, share in task.shares.items()][:_MAX_PRINTED_SHARES]
         largest += [f"facts {format_percent(task.fact_share)}"] if task.fact_share else []
         rows.append([escape_line(task.name), str(task.rows), format_percent(task.base_fraction), ", ".join(largest)])
     print_table(["task", "rows", "base model, %", "largest shares, %"], rows, numbers=False)
     rows = [
         [labels[id], str(activity.reuse[id]), _truncate_middle(top[0].text)] for id, top in activity.top.items() if top
     ]
-    if rows:
-        print_table(["concept", "tasks served", "top example"], rows, numbers=False)
+    print_table(["concept", "tasks served", "top example"], rows, numbers=False)
 
 
 def _truncate_middle(text: str) -> str:

@@ -1,5 +1,6 @@
 """`peft-rce stream`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,7 +9,6 @@ from typer import Argument, Option
 from ..data import MAX_LENGTH
 from . import options
 from .console import escape_line, format_percent, print_json, print_table, show_progress, stderr, stdout
-from .options import Method
 
 if TYPE_CHECKING:
     from ..evaluation import StreamResult
@@ -19,9 +19,9 @@ def measure_stream(
         Path, Argument(metavar="DIR", help="One subdirectory per task, each with a train and a test file.")
     ],
     model: options.Model,
-    method: Annotated[Method, Option(help="The tuner to measure.")] = Method.RCE,
+    method: Annotated[options.Method, Option(help="The tuner to measure.")] = "rce",
     baseline: Annotated[
-        list[Method] | None, Option(help="Also run this tuner, with its defaults. May be repeated.")
+        list[options.Method] | None, Option(help="Also run this tuner, with its defaults. May be repeated.")
     ] = None,
     order: Annotated[
         str | None, Option(metavar="A,B,...", help="The tasks to run, in this order.  [default: all, by name]")
@@ -60,11 +60,11 @@ def measure_stream(
         epochs=epochs, batch_size=batch_size, learning_rate=learning_rate, max_length=max_length, seed=seed
     )
     configs = {
-        name: options.make_config(name, overrides if name is method else None) for name in (method, *(baseline or ()))
+        name: options.create_config(name, overrides if name == method else None) for name in (method, *(baseline or ()))
     }
     with show_progress() as progress:
-        results = {
-            name.value: run_stream(
+        results: dict[str, StreamResult] = {
+            name: run_stream(
                 model,
                 tasks,
                 config=config,
@@ -88,7 +88,7 @@ def measure_stream(
         stderr.print(f"Wrote {escape_line(str(plot))}")
 
 
-def print_streams(results: dict[str, "StreamResult"]) -> None:
+def print_streams(results: Mapping[str, "StreamResult"]) -> None:
     """Print the accuracy matrix of each method in `results`, and a table of their metrics."""
     for name, result in results.items():
         stdout.print(f"{name}: exact match in percent")

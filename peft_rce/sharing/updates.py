@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from ..concepts.library import Library
+from ..loading import warn_without_encoder
 from ..utils.location import Name
 from ..utils.output import RECORD_NAME
 from .card import CARD_NAME, Card
@@ -44,6 +45,7 @@ class AdapterUpdate:
 
     def set_strictness(self, strictness: float) -> "AdapterUpdate":
         """Set `RCEConfig.strictness`. Raise `ValueError` if it is not from 0 to 1."""
+        warn_without_encoder(self.library)
         return replace(self, saved=replace(self.saved, config=replace(self.saved.config, strictness=strictness)))
 
     def _get_concept_id(self, key: str) -> str:

@@ -4,6 +4,7 @@ import json
 import sys
 from importlib import import_module
 from pathlib import Path
+from typing import get_args
 
 import pytest
 from peft import PeftModel
@@ -18,8 +19,8 @@ COUNTS = {"arc-agi-2": 1, "math": 2, "bbh": 3, "gpqa": 3, "hle": 2, "gsm8k": 2, 
 
 
 def test_the_option_choices_match_the_registry():
-    assert list(BenchmarkName) == list(BENCHMARKS)
-    assert tuple(ShiftName) == BENCHMARKS["arc-agi-2"].shifts
+    assert list(get_args(BenchmarkName)) == list(BENCHMARKS)
+    assert get_args(ShiftName) == BENCHMARKS["arc-agi-2"].shifts
 
 
 @pytest.mark.parametrize("name", [create_param(name) for name in BENCHMARKS])

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from peft_rce.cli import main
-from peft_rce.cli.options import Method, make_config
+from peft_rce.cli.options import create_config
 from peft_rce.sharing.card import Card
 from peft_rce.sharing.updates import AdapterUpdate
 from tests.learning import create_base_model
@@ -86,8 +86,8 @@ def test_updates_report_what_they_supersede(run_cli, workspace):
 
 
 def test_set_selects_the_encoder_and_the_strictness(run_cli, workspace):
-    assert make_config(Method.RCE, ["encoder=none"]).encoder is None
-    assert make_config(Method.LORA, ["bias=none"]).bias == "none"
+    assert create_config("rce", ["encoder=none"]).encoder is None
+    assert create_config("lora", ["bias=none"]).bias == "none"
     settings = [f"--set=encoder={workspace / 'private_encoder'}", "--set=strictness=0.7", "--learning-rate=0.02"]
     run_cli("train", "--model", workspace / "base", "--data", workspace / "facts.csv", *settings, "--out=out")
     assert "Sentence encoder: private_encoder, at strictness 0.7." in run_cli("inspect", "out").out

@@ -1,32 +1,68 @@
-"""`peft-rce explain`."""
+"""The commands that take one prompt: `peft-rce generate` and `peft-rce explain`."""
 
-from typing import TYPE_CHECKING
+import sys
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
 
 from . import options
-from .console import escape_line, format_count, print_json, print_table, show_progress, stdout
-from .models import load_for_inference
+from .console import (
+    escape_control_characters,
+    escape_line,
+    format_count,
+    print_json,
+    print_table,
+    show_progress,
+    stdout,
+)
 
 if TYPE_CHECKING:
     from ..inspection import Explanation, RouteCandidate
 
 
+def _read_prompt(argument: str) -> str:
+    return sys.stdin.read().removesuffix("\n") if argument == "-" else argument
+
+
+Prompt = Annotated[str, Argument(metavar="PROMPT", callback=_read_prompt, help="The text to continue, or - for stdin.")]
+Chat = Annotated[bool | None, Option(help="Use the chat template.  [default: as the adapter was last trained]")]
+
+
+def generate_completion(
+    adapter: options.Target,
+    prompt: Prompt,
+    model: options.BaseOverride = None,
+    max_new_tokens: Annotated[int, Option(min=1, metavar="N", help="The maximum length of the completion.")] = 128,
+    chat: Chat = None,
+    strictness: options.Strictness = None,
+) -> None:
+    """Complete a prompt by greedy decoding."""
+    from ..evaluation import generate
+    from ..loading import ModelSource
+
+    with show_progress():
+        source = ModelSource.from_model_or_adapter(adapter, model)
+        chat = source.is_trained_on_chat() if chat is None else chat
+        completion = generate(*source.load_for_inference(strictness), prompt, chat=chat, max_new_tokens=max_new_tokens)
+    print(escape_control_characters(completion))
+
+
 def explain_route(
     adapter: options.Adapter,
-    prompt: options.Prompt,
+    prompt: Prompt,
     as_json: options.Json = False,
     model: options.BaseOverride = None,
-    chat: options.PromptChat = None,
+    chat: Chat = None,
     strictness: options.Strictness = None,
 ) -> None:
     """Show the concept or fact to which a prompt is routed, and the runner-up."""
     from ..inspection import explain_prompt
     from ..loading import ModelSource
 
-    text = options.read_prompt(prompt)
     with show_progress():
         source = ModelSource.from_names(model, adapter)
         chat = source.is_trained_on_chat() if chat is None else chat
-        explanation = explain_prompt(*load_for_inference(source, strictness), text, chat=chat)
+        explanation = explain_prompt(*source.load_for_inference(strictness), prompt, chat=chat)
     if as_json:
         print_json(explanation.to_dict() | {"chat": chat})
     else:
@@ -56,8 +92,7 @@ def _print_explanation(explanation: "Explanation") -> None:
         for role, candidate in roles.items()
         if candidate is not None
     ]
-    if rows:
-        print_table(["", "route", "score", "threshold", "result"], rows, numbers=False)
+    print_table(["", "route", "score", "threshold", "result"], rows, numbers=False)
     for role, candidate in roles.items():
         if candidate is not None and candidate.encoder_score is not None:
             scores = f"{candidate.encoder_score:.3f}, against a threshold of {candidate.encoder_threshold:.3f}"
