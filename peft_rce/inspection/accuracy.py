@@ -1,59 +1,36 @@
 """The accuracy matrices of a stream as one SVG image."""
 
 import json
-import math
 import os
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
-from xml.etree.ElementTree import Element
+
+from rich.cells import cell_len
+from rich.color import blend_rgb
+from rich.color_triplet import ColorTriplet
+from rich.text import Text
 
 from ..evaluation import StreamResult
-from .drawing import add_element, count_columns, create_canvas, serialize_svg, truncate_text
-from .output import FILE_MARKER, write_marked_file
+from .output import escape_hidden_characters, render_template, write_marked_file
 
-_CELL_WIDTH, _CELL_HEIGHT = 46, 30
-_MARGIN, _GAP, _HEADING_HEIGHT, _FOOTER_HEIGHT = 20, 32, 48, 40
 _CHARACTER_WIDTH = 7
 _MAX_NAME_COLUMNS = 24
-_MIN_PANEL_WIDTH = 276
-_MAX_ROW_WIDTH = 1000
-_TEXT_COLOR, _MUTED_TEXT_COLOR, _BORDER_COLOR = "#1f2328", "#59636e", "#d1d9e0"
-_MIN_RGB, _MAX_RGB = (238, 244, 251), (8, 69, 148)
-_WHITE_TEXT_THRESHOLD = 0.67
+_MIN_COLOR, _MAX_COLOR = ColorTriplet(238, 244, 251), ColorTriplet(8, 69, 148)
 
 
 def render_accuracy_svg(results: Mapping[str, StreamResult]) -> str:
-    """Return the SVG of `plot_streams`. It has a background, because an image cannot read the page's color scheme."""
-    names = [truncate_text(task, _MAX_NAME_COLUMNS) for task in _get_shared_tasks(results)]
-    label_width = _CHARACTER_WIDTH * max(map(count_columns, names))
-    left = _MARGIN + max(label_width, 90) + 10
-    panel_width = max(len(names) * _CELL_WIDTH, _MIN_PANEL_WIDTH) + _GAP
-    # The names under the columns are rotated by 30 degrees.
-    panel_height = _HEADING_HEIGHT + len(names) * _CELL_HEIGHT + label_width // 2 + 28
-    column_count = min(max(_MAX_ROW_WIDTH // panel_width, 2), len(results))
-    width = left + column_count * panel_width - _GAP + _MARGIN
-    height = _MARGIN + math.ceil(len(results) / column_count) * panel_height + _FOOTER_HEIGHT
-
-    summary = "; ".join(f"{method}: {_format_metrics(result)}" for method, result in results.items())
-    font: dict[str, str | float] = {"font_family": "Helvetica, Arial, sans-serif", "font_size": 12, "fill": _TEXT_COLOR}
-    svg = create_canvas(width, height, f"Accuracy matrix. {summary}", xmlns="http://www.w3.org/2000/svg", **font)
-    add_element(
-        svg, "rect", x=0.5, y=0.5, width=width - 1, height=height - 1, rx=8, fill="#ffffff", stroke=_BORDER_COLOR
+    """Return the SVG of `plot_streams`."""
+    names = [_truncate_text(task, _MAX_NAME_COLUMNS) for task in _get_shared_tasks(results)]
+    return render_template(
+        "accuracy.svg",
+        results=results,
+        names=names,
+        label_width=_CHARACTER_WIDTH * max(map(cell_len, names)),
+        format_metrics=_format_metrics,
+        get_cell_color=_get_cell_color,
+        truncate_text=_truncate_text,
     )
-    for index, (method, result) in enumerate(results.items()):
-        row, column = divmod(index, column_count)
-        panel = add_element(
-            svg, "g", transform=f"translate({left + column * panel_width} {_MARGIN + row * panel_height})"
-        )
-        _draw_matrix(panel, method, result, names)
-        if column == 0:
-            _draw_row_names(panel, names)
-    for line, text in enumerate(
-        ("Exact match in percent on the task under each column.", "An empty cell was not scored.")
-    ):
-        add_element(svg, "text", text, x=_MARGIN, y=height - _FOOTER_HEIGHT + 8 + 16 * line, fill=_MUTED_TEXT_COLOR)
-    return f"{FILE_MARKER}\n{serialize_svg(svg)}\n"
 
 
 def plot_streams(results: Mapping[str, StreamResult], file: str | os.PathLike[str]) -> Path:
@@ -118,40 +95,11 @@ def _format_metrics(result: StreamResult) -> str:
     return f"final mean {100 * result.final_mean:.1f}, forgetting {100 * result.forgetting:z.1f}{drift}"
 
 
-def _draw_matrix(panel: Element, method: str, result: StreamResult, names: list[str]) -> None:
-    add_element(panel, "text", truncate_text(method, 30), y=14, font_size=16, font_weight="bold")
-    add_element(panel, "text", _format_metrics(result), y=34, fill=_MUTED_TEXT_COLOR)
-    for row, scores in enumerate(result.matrix):
-        for column, score in enumerate(scores):
-            x, y = column * _CELL_WIDTH, _HEADING_HEIGHT + row * _CELL_HEIGHT
-            box = {"x": x + 1, "y": y + 1, "width": _CELL_WIDTH - 2, "height": _CELL_HEIGHT - 2, "rx": 3}
-            if score is not None:
-                fill, text_color = _get_cell_colors(score)
-                add_element(panel, "rect", None, fill=fill, **box)
-                add_element(
-                    panel,
-                    "text",
-                    f"{100 * score:.1f}",
-                    x=x + _CELL_WIDTH / 2,
-                    y=y + 19,
-                    fill=text_color,
-                    text_anchor="middle",
-                )
-            elif column <= row:
-                add_element(panel, "rect", None, fill="none", stroke=_BORDER_COLOR, stroke_dasharray="3 2", **box)
-    label_y = _HEADING_HEIGHT + len(names) * _CELL_HEIGHT + 14
-    for column, name in enumerate(names):
-        transform = f"translate({(column + 0.6) * _CELL_WIDTH:.0f} {label_y}) rotate(-30)"
-        add_element(panel, "text", name, transform=transform, text_anchor="end")
+def _get_cell_color(fraction: float) -> str:
+    return blend_rgb(_MIN_COLOR, _MAX_COLOR, fraction).hex
 
 
-def _get_cell_colors(fraction: float) -> tuple[str, str]:
-    """Return the fill color and the text color of a cell with a value from 0 to 1."""
-    fill = "".join(f"{round(low + (high - low) * fraction):02x}" for low, high in zip(_MIN_RGB, _MAX_RGB, strict=True))
-    return f"#{fill}", "#ffffff" if fraction >= _WHITE_TEXT_THRESHOLD else "#000000"
-
-
-def _draw_row_names(panel: Element, names: list[str]) -> None:
-    add_element(panel, "text", "after training on", x=-10, y=34, fill=_MUTED_TEXT_COLOR, text_anchor="end")
-    for row, name in enumerate(names):
-        add_element(panel, "text", name, x=-10, y=_HEADING_HEIGHT + row * _CELL_HEIGHT + 19, text_anchor="end")
+def _truncate_text(text: str, width: int) -> str:
+    line = Text(" ".join(escape_hidden_characters(text).split()))
+    line.truncate(width, overflow="ellipsis")
+    return line.plain

@@ -3,20 +3,20 @@
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from heapq import nlargest
+from itertools import pairwise
 from statistics import fmean
 
-import torch
-from peft import PeftModel
-from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..concepts.forward import LibraryForward
-from ..data import IGNORE_INDEX, MAX_LENGTH, DataError, Example, ReasonCounter, Rows
+from ..data import IGNORE_INDEX, DataError, Example, ReasonCounter, Rows
 from ..data.examples import encode_row
 from ..evaluation.routes import route_sequences
 from ..loading import get_context_length
+from ..tuner.concepts import Concepts
 from ..tuner.model import concepts_of
-from ..utils.progress import Progress, ignore_progress
+from ..utils.progress import Progress
 
 MAX_TRACED_ROWS = 64
 MAX_EXAMPLE_ROWS = 4
@@ -88,64 +88,30 @@ class Activity:
     """The rows with the highest mean gate of each concept, in descending order (appendix C)."""
 
 
-@dataclass(frozen=True)
-class _RoutedRow:
-    """A traced row whose tokens are not decoded. Only the displayed rows need their text."""
-
-    task: str
-    origin: str
-    example: Example
-    gates: Tensor
-    """(t, n), sparse."""
-    shares: list[float]
-    mean_gates: list[float]
-    """The mean gates over all tokens. Many rows have a share of exactly 1, and this ranks them."""
-    fact_ids: list[str | None]
-    fact_share: float
-
-
 def trace_tasks(
-    model: PeftModel | PreTrainedModel,
+    model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
     tasks: Mapping[str, Rows],
-    *,
-    limit: int = MAX_TRACED_ROWS,
-    max_length: int = MAX_LENGTH,
-    progress: Progress = ignore_progress,
+    limit: int,
+    max_length: int,
+    progress: Progress,
 ) -> Activity:
-    """Record the gates on the prompts and completions of each task. The model is unchanged.
-
-    Args:
-        model: A model with an active RCE adapter.
-        tokenizer: The model's tokenizer.
-        tasks: The rows of each task, by name.
-        limit: The maximum number of rows of each task.
-        max_length: The maximum number of tokens of a row, unless the model's context is shorter.
-        progress: Called after each row.
-
-    Raises:
-        DataError: If truncation leaves a task with no completion.
-    """
-    ids = concepts_of(model).library.ids
-    max_length = min(max_length, get_context_length(model.config) or max_length)
+    """Record the gates on up to `limit` rows of each task. The model is unchanged."""
+    concepts, max_length = concepts_of(model), min(max_length, get_context_length(model.config) or max_length)
     samples = {name: _sample_rows(rows, tokenizer, limit, max_length) for name, rows in tasks.items()}
-    activities: list[TaskActivity] = []
-    top_rows: list[list[_RoutedRow]] = [[] for _ in ids]
+    activities, top = [], {id: list[TracedRow]() for id in concepts.library.ids}
     for name, (sample, notes) in samples.items():
-        routed_rows = _trace_rows(model, name, sample, progress)
-        shares = _index_by_id(ids, torch.tensor([row.shares for row in routed_rows]).mean(0).tolist())
-        examples = [
-            _decode_row(routed_rows[index], ids, tokenizer)
-            for index in _sample_indices(len(routed_rows), MAX_EXAMPLE_ROWS)
-        ]
-        fact_share = round(fmean(row.fact_share for row in routed_rows), 4)
-        activities.append(TaskActivity(name, len(routed_rows), shares, examples, notes, fact_share))
-        top_rows = [_select_top_rows([*rows, *routed_rows], index) for index, rows in enumerate(top_rows)]
-    return Activity(
-        activities,
-        {id: sum(task.shares.get(id, 0.0) >= REUSE_THRESHOLD for task in activities) for id in ids},
-        {id: [_decode_row(row, ids, tokenizer) for row in rows] for id, rows in zip(ids, top_rows, strict=True)},
-    )
+        rows = []
+        for origin, example in sample:
+            rows.append(_trace_row(concepts, tokenizer, name, origin, example))
+            progress(f"tracing {name}", len(rows), len(sample))
+        shares = _index_by_id(list(top), [fmean(row.shares.get(id, 0.0) for row in rows) for id in top])
+        examples = [rows[index] for index in _sample_indices(len(rows), MAX_EXAMPLE_ROWS)]
+        fact_share = round(fmean(map(_compute_fact_share, rows)), 4)
+        activities.append(TaskActivity(name, len(rows), shares, examples, notes, fact_share))
+        top = {id: _select_top_rows(earlier + rows, id) for id, earlier in top.items()}
+    reuse = {id: sum(task.shares.get(id, 0.0) >= REUSE_THRESHOLD for task in activities) for id in top}
+    return Activity(activities, reuse, top)
 
 
 def _sample_indices(count: int, limit: int) -> list[int]:
@@ -175,23 +141,6 @@ def _sample_rows(
     return sample, rows.dropped.lines() + notes.lines()
 
 
-def _trace_rows(
-    model: PeftModel | PreTrainedModel, task: str, sample: list[tuple[str, Example]], progress: Progress
-) -> list[_RoutedRow]:
-    concepts, routed_rows = concepts_of(model), list[_RoutedRow]()
-    for origin, example in sample:
-        forward = route_sequences(concepts, [example["input_ids"]])
-        gates, fact_ids = forward.get_gates()[0].cpu(), _get_fact_ids(forward)
-        positions = [position for position, label in enumerate(example["labels"][1:]) if label != IGNORE_INDEX]
-        shares, mean_gates = gates[positions].mean(0).tolist(), gates.mean(0).tolist()
-        fact_share = fmean(fact_ids[position] is not None for position in positions)
-        routed_rows.append(
-            _RoutedRow(task, origin, example, gates.to_sparse(), shares, mean_gates, fact_ids, fact_share)
-        )
-        progress(f"tracing {task}", len(routed_rows), len(sample))
-    return routed_rows
-
-
 def _get_fact_ids(forward: LibraryForward) -> list[str | None]:
     """Return the id of the fact that applies to each token of one sequence."""
     library = forward.library
@@ -200,26 +149,33 @@ def _get_fact_ids(forward: LibraryForward) -> list[str | None]:
     return [library.facts.ids[index] if index >= 0 else None for index in (forward.targets[0] - len(library)).tolist()]
 
 
-def _select_top_rows(rows: list[_RoutedRow], concept: int) -> list[_RoutedRow]:
-    active_rows = (row for row in rows if row.mean_gates[concept] > 0)
-    return sorted(active_rows, key=lambda row: (-round(row.shares[concept], 3), -row.mean_gates[concept]))[
-        :MAX_TOP_ROWS
-    ]
-
-
 def _index_by_id(ids: Sequence[str], values: list[float]) -> dict[str, float]:
     pairs = ((id, round(value, 4)) for id, value in zip(ids, values, strict=True) if value)
     return {id: value for id, value in sorted(pairs, key=lambda pair: -pair[1]) if value}
 
 
-def _decode_row(row: _RoutedRow, ids: Sequence[str], tokenizer: PreTrainedTokenizerBase) -> TracedRow:
-    texts = decode_tokens(row.example["input_ids"], tokenizer)
-    parts = zip(texts, row.example["labels"], row.gates.to_dense().tolist(), row.fact_ids, strict=True)
-    tokens = [
-        TracedToken(text, label != IGNORE_INDEX, _index_by_id(ids, gates), fact_id)
-        for text, label, gates, fact_id in parts
-    ]
-    return TracedRow(row.task, row.origin, _index_by_id(ids, row.shares), tokens)
+def _trace_row(
+    concepts: Concepts, tokenizer: PreTrainedTokenizerBase, task: str, origin: str, example: Example
+) -> TracedRow:
+    forward, ids = route_sequences(concepts, [example["input_ids"]]), concepts.library.ids
+    gates, answer_mask = forward.get_gates()[0].cpu(), [label != IGNORE_INDEX for label in example["labels"]]
+    token_gates = [_index_by_id(ids, values) for values in gates.tolist()]
+    texts = decode_tokens(example["input_ids"], tokenizer)
+    tokens = list(map(TracedToken, texts, answer_mask, token_gates, _get_fact_ids(forward)))
+    return TracedRow(task, origin, _index_by_id(ids, gates[:-1][answer_mask[1:]].mean(0).tolist()), tokens)
+
+
+def _compute_fact_share(row: TracedRow) -> float:
+    return fmean(token.fact is not None for token, following in pairwise(row.tokens) if following.answer)
+
+
+def _select_top_rows(rows: list[TracedRow], concept_id: str) -> list[TracedRow]:
+    def rank_row(row: TracedRow) -> tuple[float, float]:
+        """Many rows have a share of exactly 1, so the mean gate over all tokens breaks ties."""
+        mean_gate = fmean(token.gates.get(concept_id, 0.0) for token in row.tokens)
+        return round(row.shares.get(concept_id, 0.0), 3), mean_gate
+
+    return [row for row in nlargest(MAX_TOP_ROWS, rows, key=rank_row) if any(rank_row(row))]
 
 
 def decode_tokens(ids: list[int], tokenizer: PreTrainedTokenizerBase) -> Iterator[str]:

@@ -1,12 +1,38 @@
-"""Writing of HTML and SVG files. Only a file that this package wrote is replaced."""
+"""Rendering and writing of HTML and SVG files. Only a file that this package wrote is replaced."""
 
 import os
+import re
 from pathlib import Path
+
+from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from ..utils.output import OutputError, require_writable_directory, write_text_atomically
 
 FILE_MARKER = "<!-- Drawn by peft_rce, which may replace this file. -->"
 _MARKER_SEARCH_BYTES = 200
+# Some of these are invalid in XML or UTF-8, and the others would reorder the surrounding text.
+_CONTROL_CHARACTER = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
+
+
+def escape_hidden_characters(text: str) -> str:
+    """Return `text` with its control characters escaped, except for line breaks and tabs."""
+    return _CONTROL_CHARACTER.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def render_template(name: str, **variables: object) -> str:
+    """Return the text of a template, in which markup and control characters in `variables` are escaped."""
+    environment = Environment(
+        loader=PackageLoader("peft_rce.inspection"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        # `Markup` is skipped, since it is built from escaped values.
+        finalize=lambda value: escape_hidden_characters(value) if type(value) is str else value,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    # An imported template reads only globals.
+    environment.globals |= variables
+    return environment.get_template(name).render(marker=FILE_MARKER) + "\n"
 
 
 def require_replaceable(file: str | os.PathLike[str]) -> Path:

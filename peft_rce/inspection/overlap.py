@@ -10,13 +10,9 @@ _RANK_TOLERANCE = 1e-5
 
 
 def compute_overlaps(bases: Sequence[Tensor]) -> Tensor:
-    """Return `‖BᵢᵀBⱼ‖²` of Eq. 9 for each pair of orthonormalized bases, divided by the smaller rank.
+    """Return `‖BᵢᵀBⱼ‖²` of Eq. 9 over the smaller rank, as (n, n), for orthonormalized `bases` of shape (s, d, r).
 
-    Args:
-        bases: One (s, d, r) tensor for each concept. The ranks may differ.
-
-    Returns:
-        (n, n): the mean over target layers, from 0 to 1. Its expected value for random bases is r / d.
+    It is the mean over target layers, from 0 to 1. Its expected value for random bases is r / d.
     """
     count = len(bases)
     total = torch.zeros(count, count, device="cpu")

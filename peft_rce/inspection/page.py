@@ -1,64 +1,51 @@
 """A report as one HTML file, without scripts or external resources."""
 
+import math
 import os
-from dataclasses import dataclass
+from collections import defaultdict
 from heapq import nlargest
 from itertools import combinations
 from pathlib import Path
+from typing import NamedTuple
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
-
-from . import charts
 from .activity import REUSE_THRESHOLD, TracedRow, TracedToken
-from .drawing import escape_hidden_characters
-from .output import FILE_MARKER, write_marked_file
+from .output import render_template, write_marked_file
 from .report import LibraryReport
 
 MAX_SHOWN_TOKENS = 160
-MAX_TABLE_CONCEPTS = 16
-"""The overlap of a larger library is drawn as a heat map."""
 MAX_SHOWN_FACTS = 1000
 _CLOSEST_PAIR_COUNT = 10
+_COLOR_COUNT = 10
+_OPACITY_LEVELS = 20
 
 
-@dataclass(frozen=True)
-class DisplayedToken:
-    """A token of an excerpt, with its color."""
+class DisplayedToken(NamedTuple):
+    """A token of an excerpt, the concept that determines its color, and whether the previous token has another."""
 
     token: TracedToken
     concept: str | None
-    """The concept that determines its color."""
     starts_span: bool
-    """Whether the token before it has another color."""
 
 
 def render_page(report: LibraryReport) -> str:
     """Return `report` as the text of a self-contained HTML page."""
-    numbers = {concept.id: number for number, concept in enumerate(report.concepts, 1)}
-    pairs = combinations(range(len(report.concepts)), 2)
-    environment = Environment(
-        loader=PackageLoader("peft_rce.inspection"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        finalize=_escape_value,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.globals |= {
-        "report": report,
-        "numbers": numbers,
-        "labels": {concept.id: concept.label for concept in report.concepts},
-        "by_id": {concept.id: concept for concept in report.concepts},
-        "charts": charts,
-        "create_excerpt": create_excerpt,
-    }
-    return environment.get_template("page.html").render(
-        marker=FILE_MARKER,
+    concepts = {concept.id: concept for concept in report.concepts}
+    pairs = combinations(range(len(concepts)), 2)
+    return render_template(
+        "page.html",
+        report=report,
+        by_id=concepts,
+        labels={id: concept.label for id, concept in concepts.items()},
+        # Colors repeat, so the page also numbers the concepts.
+        colors={id: f"c{index % _COLOR_COUNT}" for index, id in enumerate(concepts)},
+        numbers={id: number for number, id in enumerate(concepts, 1)},
         lineage=_order_lineage(report),
         closest=nlargest(_CLOSEST_PAIR_COUNT, pairs, key=lambda pair: report.overlap[pair[0]][pair[1]]),
-        has_overlap_table=len(report.concepts) <= MAX_TABLE_CONCEPTS,
         reuse_threshold=REUSE_THRESHOLD,
         shown_facts=report.facts[-MAX_SHOWN_FACTS:],
+        create_excerpt=create_excerpt,
+        choose_ticks=_choose_ticks,
+        group_cells=_group_cells,
     )
 
 
@@ -78,9 +65,21 @@ def write_page(report: LibraryReport, file: str | os.PathLike[str]) -> Path:
     return write_marked_file(file, render_page(report))
 
 
-def _escape_value(value: object) -> object:
-    """Escape the control characters of a template value. `Markup` is skipped, since it is built from escaped values."""
-    return escape_hidden_characters(value) if type(value) is str else value
+def _choose_ticks(first: int, last: int) -> range:
+    """Return up to nine round numbers from `first` to `last`."""
+    min_step = max((last - first) / 8, 1)
+    power = 10 ** math.floor(math.log10(min_step))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= min_step)
+    return range(math.ceil(first / step) * step, last + 1, step)
+
+
+def _group_cells(matrix: list[list[float]]) -> dict[float, list[tuple[int, int]]]:
+    """Return the columns and rows by rounded value. Cells of one opacity share a path, which keeps the page small."""
+    cells = defaultdict(list)
+    for row, values in enumerate(matrix):
+        for column, value in enumerate(values):
+            cells[round(value * _OPACITY_LEVELS) / _OPACITY_LEVELS].append((column, row))
+    return cells
 
 
 def _order_lineage(report: LibraryReport) -> list[str]:
@@ -92,14 +91,9 @@ def _order_lineage(report: LibraryReport) -> list[str]:
 
 
 def create_excerpt(row: TracedRow, only: str | None = None) -> tuple[int, list[DisplayedToken], int]:
-    """Select the tokens around the start of a row's completion.
+    """Return the tokens around the start of the completion, between the counts of those omitted on each side.
 
-    Args:
-        row: The traced row.
-        only: The only concept id to color. By default a token has the color of its highest gate.
-
-    Returns:
-        The number of omitted tokens before the excerpt, its tokens, and the number of omitted tokens after it.
+    A token has the color of its highest gate, or only that of the concept `only`.
     """
     completion_start = next(index for index, token in enumerate(row.tokens) if token.answer)
     start = max(min(completion_start - 3 * MAX_SHOWN_TOKENS // 4, len(row.tokens) - MAX_SHOWN_TOKENS), 0)

@@ -27,6 +27,8 @@ from .overlap import compute_overlaps
 
 Tasks = Mapping[str, Rows | Source]
 
+_COPIED_FIELDS = ("id", "name", "is_merged", "provisional", "born", "steps", "rows", "usage", "gain", "cost")
+
 
 @dataclass(frozen=True)
 class ConceptReport:
@@ -139,8 +141,7 @@ def inspect_adapter(
     tokenizer, peft_model = source.load_tokenizer(), source.load_model()
     if concepts_of(peft_model).library.ids != saved.library.ids:
         raise AdapterError(f"{adapter} was saved again while it was being read; try again")
-    activity = trace_tasks(peft_model, tokenizer, rows, limit=limit, max_length=max_length, progress=progress)
-    return replace(report, activity=activity)
+    return replace(report, activity=trace_tasks(peft_model, tokenizer, rows, limit, max_length, progress))
 
 
 def inspect_model(
@@ -175,8 +176,7 @@ def inspect_model(
         return report
     if tokenizer is None:
         raise ValueError("tracing `tasks` needs the model's tokenizer, but `tokenizer` is None")
-    activity = trace_tasks(model, tokenizer, rows, limit=limit, max_length=max_length, progress=progress)
-    return replace(report, activity=activity)
+    return replace(report, activity=trace_tasks(model, tokenizer, rows, limit, max_length, progress))
 
 
 def describe_library(library: Library, config: RCEConfig, name: str) -> LibraryReport:
@@ -229,18 +229,9 @@ def _describe_concept(library: Library, concept: Concept, overlap: dict[str, flo
     nearest = max((id for id in overlap if id != concept.id), key=overlap.__getitem__, default=None)
     active_key_count = len(library.get_active_keys(concept))
     return ConceptReport(
-        id=concept.id,
-        name=concept.name,
+        **{name: getattr(concept, name) for name in _COPIED_FIELDS},
         parents=list(concept.parents),
         replaces=list(concept.replaces),
-        is_merged=concept.is_merged,
-        provisional=concept.provisional,
-        born=concept.born,
-        steps=concept.steps,
-        rows=concept.rows,
-        usage=concept.usage,
-        gain=concept.gain,
-        cost=concept.cost,
         rank=concept.edit.rank,
         keys=active_key_count,
         superseded_keys=concept.key_count - active_key_count,
