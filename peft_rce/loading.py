@@ -105,15 +105,7 @@ class ModelSource:
 
     @classmethod
     def from_names(cls, model: Name | None = None, adapter: Name | None = None) -> "ModelSource":
-        """Resolve a base model and an adapter, each a directory or a Hub id.
-
-        Args:
-            model: The base model. The default is the one in the adapter's config.
-            adapter: The adapter, or None for the base model alone.
-
-        Raises:
-            LoadError: If either is missing, unreachable or of the other kind.
-        """
+        """Resolve a base model and an optional adapter. `model` defaults to the one in the adapter's config."""
         adapter_location = revision = None
         if adapter is not None:
             if (adapter_location := Location.resolve(adapter).pin_revision(CONFIG_NAME)) is None:
@@ -182,16 +174,7 @@ class ModelSource:
         }
 
     def load_model(self, *, trainable: bool = False, device: torch.device | None = None) -> PreTrainedModel | PeftModel:
-        """Return the model with its adapter and the adapter's embeddings, in evaluation mode.
-
-        Args:
-            trainable: Whether the adapter's parameters require gradients.
-            device: The default is `get_default_device()`. The dtype is bfloat16 on a CUDA device that supports it,
-                and float32 elsewhere.
-
-        Raises:
-            LoadError: If a file is missing or corrupt, or the adapter is incompatible with the base model.
-        """
+        """Return the model with its adapter and the adapter's embeddings, in evaluation mode, or raise `LoadError`."""
         device = device or get_default_device()
         has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         with _wrap_load_errors(f"the model {self.base.name}"):

@@ -57,7 +57,7 @@ app = _create_group(
         "combine": share.combine_adapters,
         "crystallize": crystallize.crystallize_concepts,
         "push": share.push_adapter,
-        "serve": serve.serve,
+        "serve": serve.serve_adapters,
     }
 )
 app.command(

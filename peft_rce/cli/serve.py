@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 _REQUIRED_MODULES = ("fastapi", "httpx2", "llguidance", "openai", "prometheus_client", "uvicorn")
 
 
-def serve(
+def serve_adapters(
     adapters: Annotated[
         list[str],
         Argument(metavar="ADAPTER...", help="Adapters of one base model, or a base model: directories or Hub ids."),

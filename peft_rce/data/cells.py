@@ -33,15 +33,7 @@ def is_missing(value: object) -> bool:
 
 
 def parse_text(value: object, name: str) -> str:
-    """Return a scalar `value` as text.
-
-    Args:
-        value: The value to convert.
-        name: The name of the value in error messages.
-
-    Raises:
-        DataError: If `value` is missing, is not a scalar, or is not valid Unicode.
-    """
+    """Return a scalar `value` as text, or raise `DataError` that refers to it as `name`."""
     if is_missing(value):
         raise DataError(f"{name} has no value")
     if isinstance(value, UnreadableCell):
@@ -84,11 +76,7 @@ def parse_id(value: object, *, is_table_cell: bool) -> str | None:
 
 
 def parse_serialized(value: object, name: str) -> object:
-    """Parse a string as JSON or as the Python literal that pandas exports. Return any other `value` unchanged.
-
-    Raises:
-        DataError: If the string is neither. The message refers to it as `name`.
-    """
+    """Parse a string as JSON or as the Python literal that pandas exports. Any other `value` is returned unchanged."""
     if not isinstance(value, str):
         return value
     try:

@@ -64,6 +64,8 @@ _COMMON_PARTS: dict[str, tuple[str, ...]] = {
     "functions": ("functions",),
     "label": ("label",),
 }
+_ALPACA_PARTS = {"input": ("input", "context"), "history": ("history",), **_COMMON_PARTS}
+_QUESTION_PARTS = {"input": ("context",), **_COMMON_PARTS}
 _PAIR = Shape("prompt and completion", {"prompt": ("prompt",), "completion": ("completion",)}, _COMMON_PARTS)
 _MESSAGES = Shape("messages", {"messages": ("messages", "conversations", "conversation")}, _COMMON_PARTS, chat=True)
 _TEXT = Shape("text", {"text": ("text",)}, {})
@@ -75,28 +77,18 @@ SHAPES = (
         {"completion": ("chosen",), "rejected": ("rejected",)},
         {"prompt": ("prompt", "question", "instruction", "input", "conversations"), **_COMMON_PARTS},
     ),
-    Shape(
-        "Alpaca",
-        {"prompt": ("instruction",), "completion": ("output", "response")},
-        {"input": ("input", "context"), "history": ("history",), **_COMMON_PARTS},
-        chat=True,
-    ),
+    Shape("Alpaca", {"prompt": ("instruction",), "completion": ("output", "response")}, _ALPACA_PARTS, chat=True),
     Shape(
         "question and answer",
         {"prompt": ("question", "input", "prompt"), "completion": ("answer", "output", "response")},
-        {"input": ("context",), **_COMMON_PARTS},
+        _QUESTION_PARTS,
         chat=True,
     ),
 )
 _PROMPT_SHAPES = (
     Shape("prompts", {"prompt": ("prompt",)}, _COMMON_PARTS),
-    Shape(
-        "instructions",
-        {"prompt": ("instruction",)},
-        {"input": ("input", "context"), "history": ("history",), **_COMMON_PARTS},
-        chat=True,
-    ),
-    Shape("questions", {"prompt": ("question", "input")}, {"input": ("context",), **_COMMON_PARTS}, chat=True),
+    Shape("instructions", {"prompt": ("instruction",)}, _ALPACA_PARTS, chat=True),
+    Shape("questions", {"prompt": ("question", "input")}, _QUESTION_PARTS, chat=True),
     _TEXT,
 )
 _COLUMN_HINT = "name them with --prompt-column and --completion-column, --messages-column or --text-column"
@@ -114,16 +106,7 @@ def get_known_names(columns: Columns) -> set[str]:
 
 
 def map_columns(column_names: Sequence[str], columns: Columns, *, needs_completion: bool = True) -> ColumnMapping:
-    """Return the only mapping that is valid for a record.
-
-    Args:
-        column_names: The column names of the record.
-        columns: The user's choice of columns.
-        needs_completion: Whether a record with only a prompt is an error.
-
-    Raises:
-        DataError: If no shape matches, or several do.
-    """
+    """Return the only mapping that is valid for a record with `column_names`, or raise `DataError`."""
     ignored = {normalize_name(name) for name in columns.ignore}
     usable = [column for column in column_names if normalize_name(column) not in ignored]
     if columns.get_named_parts():
@@ -162,9 +145,8 @@ def _match_named(column_names: Sequence[str], columns: Columns, needs_completion
             raise DataError(f"no {part} column {named.get(part, names[0])!r} among {_format_names(column_names)}")
     if len(set(parts.values())) < len(parts):
         raise DataError(f"one column cannot supply two parts: {parts}")
-    return shape, parts | _match_parts(
-        shape.optional, [column for column in column_names if column not in parts.values()]
-    )
+    remaining = [column for column in column_names if column not in parts.values()]
+    return shape, parts | _match_parts(shape.optional, remaining)
 
 
 def _detect_shape(column_names: Sequence[str], needs_completion: bool) -> tuple[Shape, dict[str, str]]:

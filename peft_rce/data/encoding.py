@@ -23,12 +23,7 @@ _CONTEXT_CHARACTERS = 256
 
 
 class TokenSequence:
-    """Token ids and labels that grow by appending text. Appended text never changes earlier tokens.
-
-    Attributes:
-        ids: The token ids.
-        labels: For each token, its id if it is trained and `IGNORE_INDEX` otherwise.
-    """
+    """Token `ids` and aligned `labels` that grow by appending text. Appended text never changes earlier tokens."""
 
     def __init__(self, tokenizer: "PreTrainedTokenizerBase", text: str, *, is_chat: bool) -> None:
         self._tokenizer = tokenizer
@@ -113,20 +108,10 @@ def render_prompt(prompt: Turns, template: ChatTemplate, tools: Sequence[Tool] |
 def encode_completion(
     row: Row, completion: Turns, tokenizer: "PreTrainedTokenizerBase", max_length: int | None = None
 ) -> Iterator[TokenSequence]:
-    """Encode the prompt of `row` followed by `completion`.
+    """Yield the prompt of `row` followed by `completion`, as sequences that end with a trained EOS token.
 
-    Args:
-        row: The row that supplies the prompt and the tools.
-        completion: The row's chosen or rejected completion.
-        tokenizer: The model's tokenizer.
-        max_length: The length to which the caller truncates. Encoding stops after a turn that starts beyond it.
-
-    Yields:
-        Sequences that end with a trained EOS token. There is one, unless the chat template rewrites earlier turns or
-        ends a turn with no stop token. Each turn then has its own, with the context that it has in generation.
-
-    Raises:
-        DataError: If the chat template rejects the conversation or omits a completion.
+    There is one, unless the chat template rewrites earlier turns or ends a turn with no stop token. Each turn then has
+    its own, with the context that it has in generation. Encoding stops after a turn that starts beyond `max_length`.
     """
     escaper = get_chat_template(tokenizer).escaper
     if isinstance(row.prompt, str) and isinstance(completion, str):

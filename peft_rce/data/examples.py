@@ -4,7 +4,8 @@ import hashlib
 import tempfile
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NotRequired, TypedDict, overload
+from itertools import pairwise
+from typing import TYPE_CHECKING, NotRequired, TypedDict, cast, overload
 
 from .encoding import IGNORE_INDEX, TokenSequence, encode_completion
 from .errors import DataError, ReasonCounter
@@ -71,15 +72,8 @@ class Examples(Sequence[Example]):
         if isinstance(index, slice):
             return [self[position] for position in range(len(self))[index]]
         first_field = range(len(self))[index] * len(_FIELDS)
-        ids, labels, rejected_ids, rejected_labels = (
-            self._values[self._ends[field] : self._ends[field + 1]].tolist()
-            for field in range(first_field, first_field + len(_FIELDS))
-        )
-        if rejected_ids:
-            return Example(
-                input_ids=ids, labels=labels, rejected_input_ids=rejected_ids, rejected_labels=rejected_labels
-            )
-        return Example(input_ids=ids, labels=labels)
+        ranges = zip(_FIELDS, pairwise(self._ends[first_field : first_field + len(_FIELDS) + 1]), strict=True)
+        return cast(Example, {field: self._values[start:end].tolist() for field, (start, end) in ranges if end > start})
 
 
 def encode_rows(rows: Rows | Source, tokenizer: "PreTrainedTokenizerBase", *, max_length: int = MAX_LENGTH) -> Examples:
@@ -111,17 +105,7 @@ def encode_rows(rows: Rows | Source, tokenizer: "PreTrainedTokenizerBase", *, ma
 def encode_row(
     row: Row, tokenizer: "PreTrainedTokenizerBase", *, rejected: bool = False, max_length: int | None = None
 ) -> list[TokenSequence]:
-    """Return the untruncated sequences of a row.
-
-    Args:
-        row: The row.
-        tokenizer: The model's tokenizer.
-        rejected: Whether to encode the rejected completion instead of the chosen one.
-        max_length: The length to which the caller truncates. Later turns of a conversation are omitted.
-
-    Raises:
-        DataError: If the chat template rejects the row.
-    """
+    """Return the untruncated sequences of the chosen or the `rejected` completion, as `encode_completion` does."""
     completion = row.rejected if rejected else row.completion
     try:
         return [] if completion is None else list(encode_completion(row, completion, tokenizer, max_length))

@@ -1,4 +1,4 @@
-"""The reader of each file format, and the readers of JSON and plain text.
+"""The readers of JSON and plain text.
 
 The CSV and JSON loaders of `datasets` infer column types, which turns `007` into 7 and `NA` into a missing value, and
 they keep no line numbers. These formats are therefore read with the standard library.
@@ -6,17 +6,13 @@ they keep no line numbers. These formats are therefore read with the standard li
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 from .errors import DataError
-from .records import ReaderOptions, Record, read_lines
-from .tables import read_delimited, read_workbook
+from .records import ReaderOptions, Record, read_lines, read_text_start
 
 MAX_JSON_CHARACTERS = 256_000_000
-
-Reader = Callable[[Path, Collection[str], ReaderOptions], Iterator[Record]]
-"""Yields the records of a file. It receives the column names by which the header of a table is recognized."""
 
 
 class _VerbatimFloat(float):
@@ -39,9 +35,8 @@ def _parse_json(text: str, start: int, path: Path, first_line: int = 1) -> tuple
     try:
         value, end = _JSON.raw_decode(text, start)
     except json.JSONDecodeError as error:
-        raise DataError(
-            f"{path}:{first_line + error.lineno - 1}: invalid JSON at column {error.colno}: {error.msg}"
-        ) from error
+        number = first_line + error.lineno - 1
+        raise DataError(f"{path}:{number}: invalid JSON at column {error.colno}: {error.msg}") from error
     except (RecursionError, ValueError) as error:
         raise DataError(f"{path}:{first_line + text.count(chr(10), 0, start)}: unreadable JSON: {error}") from error
     return value, _skip_space(text, end)
@@ -52,10 +47,10 @@ def _skip_space(text: str, start: int) -> int:
     return space.end() if space else start
 
 
-def _read_json_lines(path: Path, known_names: Collection[str], options: ReaderOptions) -> Iterator[Record]:
+def read_json_lines(path: Path, options: ReaderOptions) -> Iterator[Record]:
     for number, line in enumerate(read_lines(path), 1):
         if number == 1 and (options.field is not None or line.lstrip().startswith("[")):
-            yield from _read_json_document(path, known_names, options)
+            yield from read_json_document(path, options)
             return
         if line.strip():
             value, end = _parse_json(line.rstrip(), _skip_space(line, 0), path, number)
@@ -64,16 +59,10 @@ def _read_json_lines(path: Path, known_names: Collection[str], options: ReaderOp
             yield Record(f"{path}:{number}", value)
 
 
-def _read_json_document(path: Path, known_names: Collection[str], options: ReaderOptions) -> Iterator[Record]:
+def read_json_document(path: Path, options: ReaderOptions) -> Iterator[Record]:
     """Read an array of rows, concatenated rows, or an object that contains the array."""
-    lines, size = [], 0
-    for line in read_lines(path, MAX_JSON_CHARACTERS):
-        lines.append(line)
-        size += len(line)
-        if size > MAX_JSON_CHARACTERS:
-            raise DataError(f"{path} is longer than {MAX_JSON_CHARACTERS:,} characters; convert it to JSON Lines")
-    text = "".join(lines)
-    del lines
+    if len(text := read_text_start(path, MAX_JSON_CHARACTERS)) > MAX_JSON_CHARACTERS:
+        raise DataError(f"{path} is longer than {MAX_JSON_CHARACTERS:,} characters; convert it to JSON Lines")
     number, previous_start = 1, 0
     for start, value in _iterate_json_rows(text, path, options.field):
         number, previous_start = number + text.count("\n", previous_start, start), start
@@ -113,18 +102,7 @@ def _find_member(text: str, index: int, key: str, path: Path) -> int:
         index = _parse_json(text, index, path)[1]
 
 
-def _read_plain_text(path: Path, known_names: Collection[str], options: ReaderOptions) -> Iterator[Record]:
+def read_plain_text(path: Path, options: ReaderOptions) -> Iterator[Record]:
     for number, line in enumerate(read_lines(path), 1):
         if line.strip():
             yield Record(f"{path}:{number}", {"text": line.strip()})
-
-
-READERS: dict[str, Reader] = {
-    ".jsonl": _read_json_lines,
-    ".ndjson": _read_json_lines,
-    ".json": _read_json_document,
-    ".csv": read_delimited,
-    ".tsv": read_delimited,
-    ".xlsx": read_workbook,
-    ".txt": _read_plain_text,
-}

@@ -33,15 +33,7 @@ def create_message(role: str, content: str) -> Message:
 
 
 def parse_messages(value: object, name: str) -> list[Message]:
-    """Return the normalized messages in `value`.
-
-    Args:
-        value: A message or a list of messages, either of which may be serialized.
-        name: The name of the value in error messages.
-
-    Raises:
-        DataError: If a message is malformed.
-    """
+    """Return a message or a list of messages, which may be serialized, as a normalized list. Errors use `name`."""
     value = parse_serialized(value, name)
     items = [value] if isinstance(value, Mapping) else parse_list(value, name)
     return [_parse_message(item, f"message {number} of {name}") for number, item in enumerate(items, 1)]
@@ -66,10 +58,8 @@ def parse_history(value: object, name: str) -> list[Message]:
     for pair in parse_list(value, name):
         if not isinstance(pair, list | tuple) or len(pair) != 2:
             raise DataError(f"{name} must be a list of [prompt, completion] pairs")
-        messages += [
-            create_message("user", parse_text(pair[0], name)),
-            create_message("assistant", parse_text(pair[1], name)),
-        ]
+        prompt, completion = (parse_text(text, name) for text in pair)
+        messages += [create_message("user", prompt), create_message("assistant", completion)]
     return messages
 
 
@@ -175,9 +165,5 @@ def _parse_tool_call(call: object, name: str) -> dict[str, object]:
     arguments = parse_serialized(function.get("arguments") or {}, f"`arguments` of {name}")
     if not isinstance(arguments, Mapping):
         raise DataError(f"`arguments` of {name} must be an object, not {type(arguments).__name__}")
-    fields = {key: value for key, value in call.items() if value is not None}
-    return (
-        {"type": "function"}
-        | fields
-        | {"function": {"name": parse_text(function["name"], name), "arguments": arguments}}
-    )
+    fields = {"type": "function"} | {key: value for key, value in call.items() if value is not None}
+    return fields | {"function": {"name": parse_text(function["name"], name), "arguments": arguments}}

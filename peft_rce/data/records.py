@@ -3,7 +3,7 @@
 import gzip
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -28,37 +28,23 @@ class TableCells(dict[str, object]):
 
 @dataclass(frozen=True)
 class ReaderOptions:
-    """Settings from the caller and from a data card.
+    """Settings from the caller and, after `subset`, from a data card. In a workbook, `subset` or `split` is a sheet."""
 
-    Attributes:
-        split: The split of a data set, or the preferred sheet of a workbook.
-        subset: The configuration of a data set, or the sheet of a workbook.
-        field: The member of a JSON document that contains the rows.
-        column_names: The column names of a table that has no header.
-        delimiter: The delimiter of a table. It is detected by default.
-        skipped_line_count: The number of lines to skip at the start of a table.
-        is_quoted: Whether quotes in a table enclose cells.
-    """
-
+    known_names: Collection[str]
+    """The normalized column names by which the header of a table is recognized."""
     split: str = "train"
     subset: str | None = None
     field: str | None = None
+    """The member of a JSON document that contains the rows."""
     column_names: tuple[str, ...] | None = None
+    """Those of a table that has no header."""
     delimiter: str | None = None
     skipped_line_count: int = 0
     is_quoted: bool = True
 
 
 def read_lines(path: Path, max_length: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
-    """Yield the lines of a UTF-8 file, with every line ending converted to a newline.
-
-    Args:
-        path: The file, which may be gzipped.
-        max_length: The maximum number of characters in a line.
-
-    Raises:
-        DataError: If the file is unreadable, is not UTF-8, or has a longer line.
-    """
+    """Yield the lines of a UTF-8 file, which may be gzipped, with every line ending converted to a newline."""
     open_file: Callable[..., IO[str]] = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with open_file(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
@@ -70,6 +56,16 @@ def read_lines(path: Path, max_length: int = MAX_ROW_CHARACTERS) -> Iterator[str
                 yield line
     except (OSError, EOFError, zlib.error) as error:
         raise DataError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def read_text_start(path: Path, max_length: int) -> str:
+    """Return the lines of `read_lines` up to the one that exceeds `max_length` characters in total."""
+    lines, length = [], 0
+    for line in read_lines(path, max(max_length, MAX_ROW_CHARACTERS)):
+        lines.append(line)
+        if (length := length + len(line)) > max_length:
+            break
+    return "".join(lines)
 
 
 def get_format(name: str) -> str:

@@ -1,7 +1,7 @@
 """Conversion of records of any shape to rows, each of which is a prompt and a completion."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 
 from .cells import is_missing, parse_id, parse_label, parse_text
@@ -63,7 +63,7 @@ class Rows:
     mapping: ColumnMapping
 
     def __init__(self, source: Source, columns: Columns, split: str, subset: str | None) -> None:
-        self.name, self._records = open_source(source, get_known_names(columns), ReaderOptions(split, subset))
+        self.name, self._records = open_source(source, ReaderOptions(get_known_names(columns), split, subset))
         self._columns = columns
         self.dropped = ReasonCounter()
         self.chat = False
@@ -139,14 +139,13 @@ def read_prompts(source: Source | Rows | Iterable[str], columns: Columns | None 
     if isinstance(source, Rows):
         name, read_records, columns = source.name, source._records, source._columns
     else:
-        name, read_records = open_source(source, get_known_names(columns), ReaderOptions())
+        name, read_records = open_source(source, ReaderOptions(get_known_names(columns)))
     get_mapping = lru_cache(lambda names: map_columns(names, columns, needs_completion=False))
     prompts = []
     for origin, record in read_records():
         try:
-            values = _require_mapping(
-                {columns.prompt or "prompt": record} if isinstance(record, str | list) else record
-            )
+            is_prompt = isinstance(record, str | list)
+            values = _require_mapping({columns.prompt or "prompt": record} if is_prompt else record)
             prompts.append(_create_prompt(_Cells(values, get_mapping(tuple(values)), columns)))
         except _UnusableRowError:
             continue
@@ -209,20 +208,14 @@ def _create_row(origin: str, cells: _Cells) -> Row:
     prompt, completion, rejected = _split_record(cells)
     _require_content(completion, "completion")
     prompt = _add_context(prompt, cells, is_chat=isinstance(completion, list))
-    row = Row(origin, prompt, completion, rejected, id=cells.get_id())
-    if isinstance(prompt, str):
-        if cells.get_tools():
-            raise DataError(
-                "`tools` is rendered by the chat template, which a string prompt does not use; pass --chat, or pass "
-                "the column to --ignore-column"
-            )
-        return row
-    return replace(
-        row,
-        completion=_trim_completion(completion),
-        rejected=None if rejected is None else _trim_completion(rejected),
-        tools=cells.get_tools(),
-    )
+    if isinstance(prompt, list):
+        completion, rejected = _trim_completion(completion), None if rejected is None else _trim_completion(rejected)
+    elif cells.get_tools():
+        raise DataError(
+            "`tools` is rendered by the chat template, which a string prompt does not use; pass --chat, or pass "
+            "the column to --ignore-column"
+        )
+    return Row(origin, prompt, completion, rejected, cells.get_tools(), cells.get_id())
 
 
 def _create_prompt(cells: _Cells) -> Turns:

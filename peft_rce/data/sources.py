@@ -12,14 +12,25 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from .errors import DataError
-from .files import READERS
+from .files import read_json_document, read_json_lines, read_plain_text
 from .records import ReaderOptions, Record, get_format
+from .tables import read_delimited, read_workbook
 
 if TYPE_CHECKING:
     from datasets import BuilderConfig, Dataset, IterableDataset
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, object]]
 RecordFactory = Callable[[], Iterator[Record]]
+
+READERS = {
+    ".jsonl": read_json_lines,
+    ".ndjson": read_json_lines,
+    ".json": read_json_document,
+    ".csv": read_delimited,
+    ".tsv": read_delimited,
+    ".xlsx": read_workbook,
+    ".txt": read_plain_text,
+}
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SUFFIXES = (*READERS, ".parquet")
@@ -37,22 +48,8 @@ def is_hub_id(text: str) -> bool:
     return _HUB_ID.fullmatch(text) is not None and get_format(text) not in _SUFFIXES
 
 
-def open_source(
-    source: Source | Iterable[str], known_names: Collection[str], options: ReaderOptions
-) -> tuple[str, RecordFactory]:
-    """Resolve a source of rows.
-
-    Args:
-        source: A path, a Hub id, or rows in memory.
-        known_names: The normalized column names by which the header of a table is recognized.
-        options: The split and the subset.
-
-    Returns:
-        The name of the source in messages, and a function that returns a new iterator over its records.
-
-    Raises:
-        DataError: If the source does not exist or cannot be opened.
-    """
+def open_source(source: Source | Iterable[str], options: ReaderOptions) -> tuple[str, RecordFactory]:
+    """Return the name of `source` in messages, and a function that returns a new iterator over its records."""
     if not isinstance(source, str | os.PathLike):
         if isinstance(source, Mapping):
             raise DataError(f"expected rows, got a mapping with the keys {list(source)}; pass one split or a list")
@@ -60,10 +57,10 @@ def open_source(
         return "the data", lambda: enumerate_records(rows, "row")
     name, path = os.fspath(source), Path(source).expanduser()
     if path.is_file():
-        return name, _open_file(path, known_names, options)
+        return name, _open_file(path, options)
     if name and (path.is_dir() or (isinstance(source, str) and is_hub_id(name))):
         with _translate_errors(name):
-            return name, _open_dataset(str(path) if path.is_dir() else name, known_names, options)
+            return name, _open_dataset(str(path) if path.is_dir() else name, options)
     raise DataError(f"no such file: {name}")
 
 
@@ -96,10 +93,10 @@ def _remove_null_fields(value: object, feature: object) -> object:
     return value
 
 
-def _open_file(path: Path, known_names: Collection[str], options: ReaderOptions) -> RecordFactory:
+def _open_file(path: Path, options: ReaderOptions) -> RecordFactory:
     suffix = get_format(path.name)
     if suffix in READERS:
-        return lambda: READERS[suffix](path, known_names, options)
+        return lambda: READERS[suffix](path, options)
     if suffix == ".parquet":
         return lambda: read_parquet(path)
     raise DataError(f"{path}: unknown file format; save it as one of {', '.join(_SUFFIXES)}")
@@ -120,7 +117,7 @@ def select_columns(rows: "Dataset | IterableDataset", columns: Collection[str]) 
     return rows.select_columns(names) if names else rows
 
 
-def _open_dataset(name: str, known_names: Collection[str], options: ReaderOptions) -> RecordFactory:
+def _open_dataset(name: str, options: ReaderOptions) -> RecordFactory:
     import datasets
 
     if any(Path(name, marker).is_file() for marker in ("state.json", "dataset_dict.json")):
@@ -133,7 +130,7 @@ def _open_dataset(name: str, known_names: Collection[str], options: ReaderOption
         # The readers of this package keep values verbatim.
         file_options = _apply_data_card(config, replace(options, subset=None), name)
         paths = datasets.DownloadManager().download(list(files))
-        readers = [_open_file(Path(path), known_names, file_options) for path in paths]
+        readers = [_open_file(Path(path), file_options) for path in paths]
         return lambda: chain.from_iterable(read_records() for read_records in readers)
     rows = datasets.load_dataset(name, options.subset, split=options.split)
     return lambda: enumerate_records(rows, f"{name} row")

@@ -33,10 +33,8 @@ class SpecialTokenEscaper:
 
     def escape_message(self, message: Message) -> Message:
         """Return `message` with all its strings escaped."""
-        escaped = self.escape_value(message)
-        return (
-            escaped | {"content": self._escape_reply(message["content"])} if message["role"] == "assistant" else escaped
-        )
+        reply = {"content": self._escape_reply(message["content"])} if message["role"] == "assistant" else {}
+        return self.escape_value(message) | reply
 
     def escape_completion(self, prompt: str, completion: str) -> str:
         """Escape a string completion, unless it is unlabeled text or continues a prompt that spells out a template."""

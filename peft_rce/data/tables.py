@@ -6,7 +6,7 @@ import zipfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice, zip_longest
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Final
 
 from .columns import normalize_name
 from .errors import DataError
@@ -27,24 +27,15 @@ _COMMENT = re.compile(r"#.|//|sep=")
 _NumberedRow = tuple[int, Sequence[object]]
 
 
-def read_delimited(path: Path, known_names: Collection[str], options: ReaderOptions) -> Iterator[Record]:
-    """Read a CSV or TSV file.
-
-    Args:
-        path: The file.
-        known_names: The normalized column names by which the header is recognized.
-        options: The settings of a data card.
-
-    Raises:
-        DataError: If the header or the quoting is ambiguous, or a row is malformed.
-    """
+def read_delimited(path: Path, options: ReaderOptions) -> Iterator[Record]:
+    """Yield the records of a CSV or TSV file. An ambiguous header or quote raises `DataError`."""
     lines = islice(read_lines(path), options.skipped_line_count, None)
     top_lines = list(islice(lines, HEADER_SEARCH_LINES))
     if not any(line.strip() for line in top_lines):
         return
     start = 0
     if options.column_names is None:
-        start = _find_header_line(top_lines, known_names, str(path), options)
+        start = _find_header_line(top_lines, path, options)
     first_line = top_lines[start]
     delimiter = options.delimiter or _detect_delimiter(first_line, "\t" if get_format(path.name) == ".tsv" else ",")
     # A leading space is part of a completion, unless the header shows that one follows every delimiter.
@@ -53,20 +44,11 @@ def read_delimited(path: Path, known_names: Collection[str], options: ReaderOpti
     rows = _parse_rows(numbered_lines, path, delimiter, is_spaced=is_spaced, is_quoted=options.is_quoted)
     if options.column_names is not None:
         rows = chain([(0, options.column_names)], rows)
-    yield from _create_records(rows, f"{path}:", known_names, f"put quotes around a cell that contains {delimiter!r}")
+    yield from _create_records(rows, path, options.known_names, f"put quotes around a cell that contains {delimiter!r}")
 
 
-def read_workbook(path: Path, known_names: Collection[str], options: ReaderOptions) -> Iterator[Record]:
-    """Read one sheet of an Excel workbook.
-
-    Args:
-        path: The `.xlsx` file.
-        known_names: The normalized column names by which the header and the sheet are recognized.
-        options: `subset` names the sheet. Among several sheets with a header, `split` does.
-
-    Raises:
-        DataError: If the workbook is unreadable or too large, or the sheet or its header is ambiguous.
-    """
+def read_workbook(path: Path, options: ReaderOptions) -> Iterator[Record]:
+    """Yield the records of one sheet of an Excel workbook. An ambiguous sheet or header raises `DataError`."""
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
     try:
@@ -82,24 +64,21 @@ def read_workbook(path: Path, known_names: Collection[str], options: ReaderOptio
     except (CalamineError, zipfile.BadZipFile, OSError) as error:
         raise DataError(f"cannot read {path}: {error}") from error
     if sheets := [sheet for sheet in sheets if sheet.start is not None]:
-        sheet = _select_sheet(sheets, path, known_names, options.split)
-        start = _select_header(top_rows := _get_top_rows(sheet), known_names)
-        _require_titles(top_rows[: start + 1], known_names, str(path), 1)
+        sheet = _select_sheet(sheets, path, options)
+        start = _select_header(top_rows := _get_top_rows(sheet), options.known_names)
+        _require_titles(top_rows[: start + 1], options.known_names, path, 1)
         rows = islice(enumerate(read_displayed_rows(path, sheet), 1), start, None)
-        yield from _create_records(rows, f"{path}:", known_names, "")
+        yield from _create_records(rows, path, options.known_names, "")
 
 
-def _select_sheet(
-    sheets: list["CalamineSheet"], path: Path, known_names: Collection[str], split: str
-) -> "CalamineSheet":
-    candidates = [
-        sheet for sheet in sheets if any(_find_names(row, known_names) for row in _get_top_rows(sheet))
-    ] or sheets
-    candidates = [sheet for sheet in candidates if normalize_name(sheet.name) == normalize_name(split)] or candidates
-    if len(candidates) > 1:
-        listing = ", ".join(repr(sheet.name) for sheet in candidates)
+def _select_sheet(sheets: list["CalamineSheet"], path: Path, options: ReaderOptions) -> "CalamineSheet":
+    tables = [sheet for sheet in sheets if any(_find_names(row, options.known_names) for row in _get_top_rows(sheet))]
+    sheets = tables or sheets
+    sheets = [sheet for sheet in sheets if normalize_name(sheet.name) == normalize_name(options.split)] or sheets
+    if len(sheets) > 1:
+        listing = ", ".join(repr(sheet.name) for sheet in sheets)
         raise DataError(f"{path} has several sheets with data: {listing}; select one with --subset")
-    return candidates[0]
+    return sheets[0]
 
 
 def _get_top_rows(sheet: "CalamineSheet") -> list[list[str]]:
@@ -111,18 +90,18 @@ def _detect_delimiter(line: str, default: str) -> str:
     return default if default == "\t" and default in line else max(default + DELIMITERS, key=line.count)
 
 
-def _find_header_line(lines: list[str], known_names: Collection[str], location: str, options: ReaderOptions) -> int:
+def _find_header_line(lines: list[str], path: Path, options: ReaderOptions) -> int:
     def split_line(line: str, delimiter: str) -> list[str]:
         return _QUOTED.sub(lambda match: match[1].replace(delimiter, " "), line).replace('"', "").split(delimiter)
 
     # A title can have another delimiter than the header, and the lines of a quoted cell are no rows.
     rows = [split_line(line, options.delimiter or _detect_delimiter(line, ",")) for line in lines]
-    first = next((index for index, row in enumerate(rows) if _find_names(row, known_names)), 0)
+    first = next((index for index, row in enumerate(rows) if _find_names(row, options.known_names)), 0)
     end = next((index + 1 for index in range(first, len(lines)) if lines[index].count('"') % 2), None)
-    index = _select_header(rows[:end], known_names)
+    index = _select_header(rows[:end], options.known_names)
     delimiter = options.delimiter or _detect_delimiter(lines[index], ",")
     rows = [split_line(line, delimiter) for line in lines[: index + 1]]
-    _require_titles(rows, known_names, location, options.skipped_line_count + 1)
+    _require_titles(rows, options.known_names, path, options.skipped_line_count + 1)
     return index
 
 
@@ -160,7 +139,7 @@ def _may_be_data(row: Sequence[str], cell_count: int) -> bool:
     return _count_values(row) >= cell_count and not _COMMENT.match(row[0])
 
 
-def _require_titles(rows: list[list[str]], known_names: Collection[str], location: str, first_number: int) -> None:
+def _require_titles(rows: list[list[str]], known_names: Collection[str], path: Path, first_number: int) -> None:
     """Raise `DataError` if the last of `rows`, which is the header, may be a data row with a word such as "text"."""
     index, names, cell_count = len(rows) - 1, _find_names(rows[-1], known_names), _count_values(rows[-1])
     is_complete = len(names) >= min(2, cell_count)
@@ -176,7 +155,7 @@ def _require_titles(rows: list[list[str]], known_names: Collection[str], locatio
     if is_complete and (is_separated or is_sentence):
         return
     raise DataError(
-        f"{location}:{first_number + index}: this line contains a column name, but line {first_number + full_rows[0]} "
+        f"{path}:{first_number + index}: this line contains a column name, but line {first_number + full_rows[0]} "
         "has as many cells, so the header is ambiguous; make the header the first line, or name its columns with "
         "--prompt-column and --completion-column"
     )
@@ -193,13 +172,8 @@ def _parse_rows(
             yield line
 
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    reader = csv.reader(
-        record_lines(),
-        delimiter=delimiter,
-        skipinitialspace=is_spaced,
-        quoting=csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE,
-        strict=True,
-    )
+    quoting: Final = csv.QUOTE_MINIMAL if is_quoted else csv.QUOTE_NONE
+    reader = csv.reader(record_lines(), delimiter=delimiter, skipinitialspace=is_spaced, quoting=quoting, strict=True)
     hint = 'enclose a cell that starts with a quote in quotes, and write each quote inside it as ""'
     column_count = 0
     try:
@@ -219,26 +193,26 @@ def _parse_rows(
 
 
 def _create_records(
-    rows: Iterator[_NumberedRow], prefix: str, known_names: Collection[str], hint: str
+    rows: Iterator[_NumberedRow], path: Path, known_names: Collection[str], hint: str
 ) -> Iterator[Record]:
     """Yield a record for each row after the first, which is the header."""
     header_number, header_cells = next(rows)
     header = [str(cell).strip() for cell in header_cells]
     columns = [name for name in header if name]
     if len(set(columns)) < len(columns):
-        raise DataError(f"{prefix}{header_number}: the header names a column twice: {', '.join(columns)}")
+        raise DataError(f"{path}:{header_number}: the header names a column twice: {', '.join(columns)}")
     top_rows = list(islice(rows, HEADER_SEARCH_LINES))
     if header_number > 0 and (label := _find_label_in_header(header, [row for _, row in top_rows], known_names)):
         raise DataError(
-            f"{prefix}{header_number}: {label!r} resembles the values below it, so this line may be data; "
+            f"{path}:{header_number}: {label!r} resembles the values below it, so this line may be data; "
             "add a header such as prompt,completion"
         )
     for number, row in chain(top_rows, rows):
         if _count_values(row[len(header) :]):
-            raise DataError(f"{prefix}{number}: {len(row)} cells under {len(header)} columns; {hint}")
+            raise DataError(f"{path}:{number}: {len(row)} cells under {len(header)} columns; {hint}")
         if _count_values(row) and [str(cell).strip() for cell in row] != header:
             pairs = zip_longest(header, row, fillvalue="")
-            yield Record(f"{prefix}{number}", TableCells((name, cell) for name, cell in pairs if name))
+            yield Record(f"{path}:{number}", TableCells((name, cell) for name, cell in pairs if name))
 
 
 def _find_label_in_header(header: list[str], rows: list[Sequence[object]], known_names: Collection[str]) -> str | None:

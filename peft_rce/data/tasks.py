@@ -41,10 +41,8 @@ def _generate_orders() -> Iterator[Pair]:
 
 def _generate_returns() -> Iterator[Pair]:
     for first, second, *steps in product(_OPPOSITES, _OPPOSITES, _NUMBERS[:4], _NUMBERS[:4]):
-        yield (
-            f"Walk {first} {steps[0]}, {second} {steps[1]}\nBack:",
-            f" {_OPPOSITES[second]} {_OPPOSITES[first]}",
-        )
+        prompt = f"Walk {first} {steps[0]}, {second} {steps[1]}\nBack:"
+        yield prompt, f" {_OPPOSITES[second]} {_OPPOSITES[first]}"
 
 
 def _generate_flights() -> Iterator[Pair]:
@@ -61,17 +59,7 @@ TASK_NAMES = tuple(_TASKS)
 
 
 def make_task(name: str, *, train_rows: int = 400, test_rows: int = 48, seed: int = 0) -> Task:
-    """Return a sample of a built-in task, in which no prompt occurs twice.
-
-    Args:
-        name: One of `TASK_NAMES`.
-        train_rows: The number of training rows.
-        test_rows: The number of test rows.
-        seed: The seed of the sample.
-
-    Raises:
-        DataError: If `name` is unknown, or the task has too few rows.
-    """
+    """Return a sample of one of `TASK_NAMES`, in which no prompt occurs twice."""
     if name not in _TASKS:
         raise DataError(f"unknown task {name!r}; the built-in tasks are {', '.join(TASK_NAMES)}")
     description, generate = _TASKS[name]

@@ -34,6 +34,10 @@ _PROBE = (create_message("user", _PROMPT_SENTINEL), create_message("assistant", 
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
 _PARTIAL_TAG = re.compile(r"[<\[][^<>\[\]\s]*\Z")
 _OPENING_TAG = re.compile(r"(?:<[\w:]+>|\[[A-Z_]+\])(?=\s*\Z)")
+_LOCATION_ERROR = (
+    "the chat template does not write the assistant turn after its own generation prompt, so the completion cannot be "
+    "located; pass the rows as `prompt` and `completion` strings"
+)
 
 
 class RenderedTurn(NamedTuple):
@@ -54,11 +58,7 @@ class ChatTemplate:
         self._verified_structures: set[int] = set()
 
     def render(self, messages: Sequence[Message], tools: list[Tool] | None, *, add_generation_prompt: bool) -> str:
-        """Return the text of `messages` with the schemas `tools`.
-
-        Raises:
-            DataError: If the template fails, or omits a message, a tool call or `tools` from a generation prompt.
-        """
+        """Return the text of `messages`. A generation prompt that omits any part of them raises `DataError`."""
         try:
             text = self._apply_template(list(map(self._adapt_message, messages)), tools, add_generation_prompt)
         except DataError as error:
@@ -70,18 +70,7 @@ class ChatTemplate:
         return text
 
     def render_turn(self, messages: Sequence[Message], tools: list[Tool] | None) -> RenderedTurn:
-        """Split the text of a conversation at the start of its last message.
-
-        Args:
-            messages: A conversation that ends with an assistant turn.
-            tools: The tool schemas of the conversation.
-
-        Returns:
-            The generation prompt and the completion that follows it.
-
-        Raises:
-            DataError: If the template fails, or omits the last message or its tool calls.
-        """
+        """Split the text of a conversation at its last message, an assistant turn, or raise `DataError`."""
         prompt = self.render(messages[:-1], tools, add_generation_prompt=True)
         text = self.render(messages, tools, add_generation_prompt=False)
         if text.startswith(prompt):
@@ -91,7 +80,7 @@ class ChatTemplate:
         completion = completion.rstrip().removesuffix(self._trailing_text)
         _require_tool_calls(messages[-1:], completion.replace(messages[-1]["content"], "", 1))
         if not completion.strip():
-            raise _create_location_error()
+            raise DataError(_LOCATION_ERROR)
         return RenderedTurn(prompt, completion)
 
     @cached_property
@@ -191,21 +180,17 @@ class ChatTemplate:
     @cached_property
     def _needs_content_parts(self) -> bool:
         """Whether the template reads `content` only as a list of parts, as many multimodal templates do."""
-        parts_probe = [_wrap_content(message) for message in _PROBE]
-        return _COMPLETION_SENTINEL not in self._render_probe(_PROBE) and _COMPLETION_SENTINEL in self._render_probe(
-            parts_probe
-        )
+        with_text, with_parts = self._render_probe(_PROBE), self._render_probe(list(map(_wrap_content, _PROBE)))
+        return _COMPLETION_SENTINEL not in with_text and _COMPLETION_SENTINEL in with_parts
 
     @cached_property
     def _needs_string_arguments(self) -> bool:
         """Whether the template prints or concatenates the `arguments` of a tool call instead of serializing them."""
         arguments = {"key": _COMPLETION_SENTINEL}
-        message = create_message("assistant", "") | {
-            "tool_calls": [wrap_function({"name": "name", "arguments": arguments})]
-        }
-        with_object, with_string = (
-            self._render_probe([_PROBE[0], last]) for last in (message, _serialize_arguments(message))
-        )
+        call = wrap_function({"name": "name", "arguments": arguments})
+        message = create_message("assistant", "") | {"tool_calls": [call]}
+        with_object = self._render_probe([_PROBE[0], message])
+        with_string = self._render_probe([_PROBE[0], _serialize_arguments(message)])
         return (not with_object or repr(arguments) in with_object) and json.dumps(arguments) in with_string
 
     @cached_property
@@ -247,14 +232,14 @@ class ChatTemplate:
             for last, is_prompt in (([], False), ([], True), ([_PROBE[1]], False), ([messages[-1]], False))
         )
         if _COMPLETION_SENTINEL not in probe_tail:
-            raise _create_location_error()
+            raise DataError(_LOCATION_ERROR)
         if turn_tail.startswith(prompt_tail):
             return RenderedTurn(prompt, turn_tail[len(prompt_tail) :])
         header = _PARTIAL_TAG.sub("", get_common_prefix(prompt_tail, probe_tail, turn_tail))
         prefill, completion = prompt_tail[len(header) :], turn_tail[len(header) :]
         tags = _TAG.findall(prefill)
         if prefill.strip() and not tags and history_tail.startswith(header):
-            raise _create_location_error()
+            raise DataError(_LOCATION_ERROR)
         if tags and tags[-1] in completion:
             block_end = completion.index(tags[-1]) + len(tags[-1])
             if "".join(completion[:block_end].split()) == "".join(prefill.split()):
@@ -316,10 +301,3 @@ def _close_reasoning_block(prefill: str, completion: str, message: Message) -> s
         return completion.lstrip().removeprefix(opening[0])
     inline_reasoning = message["content"].rpartition(closing_tag)[0].strip().removeprefix(opening[0])
     return (_get_reasoning(message) or inline_reasoning).strip() + closing_tag + completion
-
-
-def _create_location_error() -> DataError:
-    return DataError(
-        "the chat template does not write the assistant turn after its own generation prompt, so the completion "
-        "cannot be located; pass the rows as `prompt` and `completion` strings"
-    )

@@ -7,6 +7,8 @@ from typing import Literal
 from ..data import Row, Rows
 from .exact_match import Scores
 
+Change = Literal["regressed", "fixed", "still wrong"]
+
 
 @dataclass(frozen=True)
 class ChangedRow:
@@ -14,7 +16,7 @@ class ChangedRow:
 
     row: int
     """The number of the row among the scored rows of its file, starting at 1."""
-    change: Literal["regressed", "fixed", "still wrong"]
+    change: Change
     prompt: str | None
     """The prompt, or the last turn before the completion. It is None if the scorer skipped rows of the file."""
     target: str
@@ -30,9 +32,7 @@ class Comparison:
     drop: float
     """The baseline's accuracy minus the adapter's. It is negative for an improvement."""
     regressed_count: int
-    """The number of rows that are correct for the baseline and wrong for the adapter."""
     fixed_count: int
-    """The number of rows that are wrong for the baseline and correct for the adapter."""
     changed: list[ChangedRow]
 
 
@@ -43,20 +43,7 @@ def _get_last_prompt(row: Row) -> str:
 
 
 def compare_scores(scores: Scores, baseline_scores: Scores, rows: Rows, limit: int | None = None) -> Comparison:
-    """Compare two results of `exact_match` on the same data.
-
-    Args:
-        scores: The scores of the adapter.
-        baseline_scores: The scores of the baseline.
-        rows: The data that both were scored on.
-        limit: The `limit` that both were scored with.
-
-    Returns:
-        The drop in accuracy, the counts of regressed and fixed rows, and the changed rows in file order.
-
-    Raises:
-        ValueError: If the two models skipped different rows.
-    """
+    """Compare two results of `exact_match` on `rows` with `limit`. Raise `ValueError` if they scored other rows."""
     targets, baseline_targets = ([row.target for row in result.rows] for result in (scores, baseline_scores))
     if targets != baseline_targets or scores.notes != baseline_scores.notes:
         raise ValueError(
@@ -66,18 +53,11 @@ def compare_scores(scores: Scores, baseline_scores: Scores, rows: Rows, limit: i
     prompts: list[str | None] = [_get_last_prompt(row) for row in islice(rows, limit)]
     if len(prompts) != scores.count:
         prompts = [None] * scores.count
-    changed = [
-        ChangedRow(
-            row=number,
-            change="regressed" if old.correct else "fixed" if new.correct else "still wrong",
-            prompt=prompt,
-            target=new.target,
-            baseline_prediction=old.prediction,
-            prediction=new.prediction,
-        )
-        for number, (prompt, old, new) in enumerate(zip(prompts, baseline_scores.rows, scores.rows, strict=True), 1)
-        if old != new
-    ]
+    changed = []
+    for number, (prompt, old, new) in enumerate(zip(prompts, baseline_scores.rows, scores.rows, strict=True), 1):
+        if old != new:
+            change: Change = "regressed" if old.correct else "fixed" if new.correct else "still wrong"
+            changed.append(ChangedRow(number, change, prompt, new.target, old.prediction, new.prediction))
     regressed_count, fixed_count = (sum(row.change == change for row in changed) for change in ("regressed", "fixed"))
     drop = (regressed_count - fixed_count) / scores.count
     return Comparison(baseline_scores.accuracy, drop, regressed_count, fixed_count, changed)

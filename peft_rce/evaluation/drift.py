@@ -1,6 +1,5 @@
 """Drift: an adapter's increase in next-token loss on text that is unrelated to its tasks."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,8 +8,9 @@ from peft import PeftModel
 from transformers import PreTrainedTokenizerBase
 
 from ..data import DataError, encode_prompt
-from ..data.records import read_lines
+from ..data.records import read_text_start
 from ..loading import get_context_length
+from ..utils.location import Name
 from ..utils.progress import Progress, ignore_progress
 from ..utils.validation import require_at_least
 from .inference import use_evaluation_mode
@@ -34,15 +34,9 @@ class Drift:
         return self.loss - self.base_loss
 
 
-def read_drift_text(path: str | os.PathLike[str]) -> str:
+def read_drift_text(path: Name) -> str:
     """Return the start of a text file, up to about `MAX_CHARACTERS`."""
-    lines, size = [], 0
-    for line in read_lines(Path(path).expanduser()):
-        lines.append(line)
-        size += len(line)
-        if size >= MAX_CHARACTERS:
-            break
-    text = "".join(lines)
+    text = read_text_start(Path(path).expanduser(), MAX_CHARACTERS)
     if len(text.split(maxsplit=2)) < 2:
         raise DataError(f"{path} has too little text to measure drift on")
     return text
@@ -51,7 +45,7 @@ def read_drift_text(path: str | os.PathLike[str]) -> str:
 def measure_drift(
     model: PeftModel,
     tokenizer: PreTrainedTokenizerBase,
-    path: str | os.PathLike[str],
+    path: Name,
     *,
     tokens: int = DRIFT_TOKENS,
     progress: Progress = ignore_progress,
@@ -78,9 +72,8 @@ def measure_drift(
     require_at_least("tokens", tokens, 2)
     prefix_ids = encode_prompt("", tokenizer)
     ids = tokenizer(read_drift_text(path), add_special_tokens=False, verbose=False)["input_ids"]
-    window_length = min(
-        WINDOW_LENGTH, tokens, len(ids), (get_context_length(model.config) or WINDOW_LENGTH) - len(prefix_ids)
-    )
+    context_length = get_context_length(model.config) or WINDOW_LENGTH
+    window_length = min(WINDOW_LENGTH, tokens, len(ids), context_length - len(prefix_ids))
     available_windows = len(ids) // window_length
     window_count = min(available_windows, tokens // window_length)
     base_loss = loss = 0.0

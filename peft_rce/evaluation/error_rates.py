@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby, islice
+from itertools import groupby
 from typing import Any
 
 from peft import PeftModel
@@ -10,7 +10,6 @@ from transformers import PreTrainedTokenizerBase
 
 from ..concepts.device import get_router
 from ..data import Columns, DataError, ReasonCounter, Rows, Source, Turns, encode_prompt, read_prompts, read_rows
-from ..loading import get_context_length
 from ..tuner.concepts import Concepts
 from ..tuner.model import concepts_of
 from ..utils.batching import batch_by_length
@@ -165,14 +164,8 @@ class ErrorCounter:
 
     def count_answerable(self, rows: Rows, scores: Scores | None = None) -> list[ErrorRates]:
         """`scores` is the result of `exact_match` at the current strictness, if it is already known."""
-        concepts, skipped, context_length = (
-            concepts_of(self.model),
-            ReasonCounter(),
-            get_context_length(self.model.config),
-        )
-        encoded = list(encode_scored_rows(islice(rows, self.limit), self.tokenizer, context_length, skipped))
-        if not encoded:
-            raise DataError("; ".join([f"{rows.name} has no row to score", *skipped.lines()]))
+        concepts = concepts_of(self.model)
+        encoded = list(encode_scored_rows(self.model, self.tokenizer, rows, self.limit, ReasonCounter()))
         current, values = concepts.strictness, self.strictness_values
         current_routes, *all_routes = self._route_prompts([row.prompt for row in encoded], [current, *values])
         is_correct = {(i, current_routes[i]): row.correct for i, row in enumerate(scores.rows if scores else ())}

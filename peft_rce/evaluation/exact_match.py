@@ -5,9 +5,9 @@ teacher-forced forward pass therefore scores nearly every row. Decoding is neede
 and when the model may be producing the expected text with a different tokenization.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import batched, islice
 
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
@@ -63,11 +63,6 @@ class EncodedRow:
     target: str
     chat: bool
 
-    def to_example(self) -> Example:
-        return Example(
-            input_ids=self.prompt + self.completion, labels=[IGNORE_INDEX] * len(self.prompt) + self.completion
-        )
-
 
 def exact_match(
     model: PreTrainedModel,
@@ -101,24 +96,23 @@ def exact_match(
     require_at_least("limit", limit, 1)
     rows, skipped = read_rows(data), ReasonCounter()
     total = min(len(rows), limit or len(rows))
-    encoded_rows = encode_scored_rows(islice(rows, total), tokenizer, get_context_length(model.config), skipped)
     scored: list[Prediction] = []
     progress("scoring", 0, total)
-    while chunk := list(islice(encoded_rows, _CHUNK_ROWS)):
+    for chunk in batched(encode_scored_rows(model, tokenizer, rows, limit, skipped), _CHUNK_ROWS):
         by_index: dict[int, Prediction] = {}
         for index, prediction in score_rows(model, tokenizer, chunk, batch_size, predictions):
             by_index[index] = prediction
             progress("scoring", len(scored) + len(by_index), total - skipped.counts.total())
         scored += [by_index[index] for index in range(len(chunk))]
-    if not scored:
-        raise DataError("; ".join([f"{rows.name} has no row to score", *skipped.lines()]))
     return Scores(scored, rows.dropped.lines() + skipped.lines())
 
 
 def encode_scored_rows(
-    rows: Iterator[Row], tokenizer: PreTrainedTokenizerBase, context_length: int | None, skipped: ReasonCounter
+    model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, rows: Rows, limit: int | None, skipped: ReasonCounter
 ) -> Iterator[EncodedRow]:
-    for row in rows:
+    """Yield those of the first `limit` rows that fit in the context, and raise `DataError` if none does."""
+    context_length = get_context_length(model.config)
+    for row in islice(rows, limit):
         if not row.prompt:
             raise DataError(f"{row.origin}: exact match needs a prompt and a completion, and this is unlabeled text")
         encoded = _encode_last_completion(row, tokenizer)
@@ -126,6 +120,8 @@ def encode_scored_rows(
             skipped.add_row(f"dropped: longer than the model's context of {context_length} tokens", row.origin)
         else:
             yield encoded
+    if skipped.counts.total() == min(len(rows), limit or len(rows)):
+        raise DataError("; ".join([f"{rows.name} has no row to score", *skipped.lines()]))
 
 
 def _encode_last_completion(row: Row, tokenizer: PreTrainedTokenizerBase) -> EncodedRow:
@@ -148,7 +144,7 @@ def _encode_last_completion(row: Row, tokenizer: PreTrainedTokenizerBase) -> Enc
 def score_rows(
     model: PreTrainedModel,
     tokenizer: PreTrainedTokenizerBase,
-    rows: list[EncodedRow],
+    rows: Sequence[EncodedRow],
     batch_size: int,
     predictions: bool,
 ) -> Iterator[tuple[int, Prediction]]:
@@ -156,9 +152,8 @@ def score_rows(
     token_limits: dict[int, int] = {}
     lengths = [len(row.prompt) + len(row.completion) for row in rows]
     for batch in batch_by_length(lengths, max_tokens=MAX_BATCH_TOKENS, max_size=batch_size):
-        for index, predicted_ids in zip(
-            batch, _predict_tokens(model, tokenizer, [rows[i] for i in batch]), strict=True
-        ):
+        predicted = _predict_tokens(model, tokenizer, [rows[index] for index in batch])
+        for index, predicted_ids in zip(batch, predicted, strict=True):
             row = rows[index]
             stop_ids = get_stop_token_ids(model, tokenizer, chat=row.chat)
             if predicted_ids[:-1] == row.completion[:-1] and predicted_ids[-1] in stop_ids:
@@ -175,7 +170,7 @@ def score_rows(
 
 
 def _batch_prompts(
-    rows: list[EncodedRow], token_limits: dict[int, int], batch_size: int, context_length: int | None
+    rows: Sequence[EncodedRow], token_limits: dict[int, int], batch_size: int, context_length: int | None
 ) -> Iterator[list[int]]:
     """Yield batches of the row indices in `token_limits`, in which padding takes no context that a row needs."""
     indices = list(token_limits)
@@ -192,22 +187,18 @@ def _predict_tokens(
     model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, encoded_rows: list[EncodedRow]
 ) -> list[list[int]]:
     """Return the most likely token at each position of each completion, under teacher forcing."""
-    batch = {
-        name: tensor.to(model.device)
-        for name, tensor in Collator(tokenizer)([encoded.to_example() for encoded in encoded_rows]).items()
-    }
+    examples = [
+        Example(input_ids=row.prompt + row.completion, labels=[IGNORE_INDEX] * len(row.prompt) + row.completion)
+        for row in encoded_rows
+    ]
+    batch = {name: tensor.to(model.device) for name, tensor in Collator(tokenizer)(examples).items()}
     label_mask = batch["labels"][:, 1:] != IGNORE_INDEX
     # `lm_head` is a large fraction of a small model, so it runs only at labeled positions. Positions count from
     # the end, because prompt tuning prepends virtual tokens.
     positions = label_mask.any(dim=0).nonzero().squeeze(1) - label_mask.shape[1]
     with use_evaluation_mode(model):
-        logits = model(
-            input_ids=batch["input_ids"][:, :-1],
-            attention_mask=batch["attention_mask"][:, :-1],
-            logits_to_keep=positions,
-            use_cache=False,
-        ).logits
-    predicted_ids = logits.argmax(dim=-1)
+        inputs = {name: batch[name][:, :-1] for name in ("input_ids", "attention_mask")}
+        predicted_ids = model(**inputs, logits_to_keep=positions, use_cache=False).logits.argmax(dim=-1)
     if predicted_ids.shape[1] != len(positions):
         predicted_ids = predicted_ids[:, positions]
     return [row[mask].tolist() for row, mask in zip(predicted_ids, label_mask[:, positions], strict=True)]
@@ -215,11 +206,7 @@ def _predict_tokens(
 
 def _get_retokenized_length(tokenizer: PreTrainedTokenizerBase, encoded: EncodedRow, predicted_ids: list[int]) -> int:
     """Return the completion's maximum token count if the first wrong token matches its text, and otherwise 0."""
-    mismatch_index = next(
-        index
-        for index, (predicted_id, token) in enumerate(zip(predicted_ids, encoded.completion, strict=True))
-        if predicted_id != token
-    )
+    mismatch_index = next(index for index, token in enumerate(encoded.completion) if token != predicted_ids[index])
     expected = decode_continuation(tokenizer, encoded.prompt, encoded.completion)
     # A token that contains part of a character decodes to the replacement character.
     predicted = decode_continuation(tokenizer, encoded.prompt, predicted_ids[: mismatch_index + 1])

@@ -15,16 +15,7 @@ from .inference import use_evaluation_mode
 
 
 def get_stop_token_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, *, chat: bool) -> set[int]:
-    """Return the ids of the tokens that stop generation.
-
-    Args:
-        model: The model, whose generation config lists EOS tokens.
-        tokenizer: The model's tokenizer.
-        chat: Whether to include the token with which the chat template ends an assistant turn.
-
-    Raises:
-        DataError: If there is no such token.
-    """
+    """Return the ids of the EOS tokens and, with `chat`, of the token with which the template ends a turn."""
     configured = model.generation_config.eos_token_id
     template_id = get_chat_template(tokenizer).stop_token_id if chat else None
     stop_ids = {tokenizer.eos_token_id, template_id, *(configured if isinstance(configured, list) else [configured])}
@@ -43,18 +34,9 @@ def generate_token_ids(
     """Return each prompt's continuation, including its stop token. Decoding is greedy unless `kwargs` override it."""
     inputs = {name: tensor.to(model.device) for name, tensor in pad_sequences(list(prompts), left=True).items()}
     # A model's own generation config often enables sampling or penalties.
-    defaults: dict[str, object] = {
-        "do_sample": False,
-        "num_beams": 1,
-        "repetition_penalty": 1.0,
-        "no_repeat_ngram_size": 0,
-    }
+    options = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "no_repeat_ngram_size": 0, **kwargs}
     sequences = model.generate(
-        **inputs,
-        max_new_tokens=max_new_tokens,
-        eos_token_id=sorted(stop_ids),
-        pad_token_id=min(stop_ids),
-        **defaults | kwargs,
+        **inputs, max_new_tokens=max_new_tokens, eos_token_id=sorted(stop_ids), pad_token_id=min(stop_ids), **options
     )
     continuations = sequences[:, inputs["input_ids"].shape[1] :].tolist()
     return [

@@ -1,7 +1,6 @@
 """A stream: tasks learned one after another, with no task label and no rows of earlier tasks."""
 
 import logging
-import os
 import tempfile
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -67,7 +66,7 @@ class StreamResult:
 
 
 def read_stream(
-    directory: str | os.PathLike[str], order: Sequence[str] | None = None, columns: Columns | None = None
+    directory: Name, order: Sequence[str] | None = None, columns: Columns | None = None
 ) -> list[StreamTask]:
     """Read the tasks of a stream.
 
@@ -91,18 +90,16 @@ def read_stream(
     if unknown := [name for name in order or () if name not in names]:
         raise DataError(f"{directory} has no task {unknown[0]!r}; it has {', '.join(names)}")
     return [
-        StreamTask(
-            name, *(read_rows(_find_split_file(directory / name, split), columns) for split in ("train", "test"))
-        )
+        StreamTask(name, *(_read_split(directory / name, split, columns) for split in ("train", "test")))
         for name in order or names
     ]
 
 
-def _find_split_file(task: Path, split: str) -> Path:
+def _read_split(task: Path, split: str, columns: Columns | None) -> Rows:
     files = sorted(task.glob(f"{split}.*"))
     if len(files) != 1:
         raise DataError(f"{task} must contain one {split} file, such as {split}.jsonl, but contains {len(files)}")
-    return files[0]
+    return read_rows(files[0], columns)
 
 
 def run_stream(
@@ -113,9 +110,9 @@ def run_stream(
     settings: TrainingSettings = ONE_EPOCH,
     full_matrix: bool = True,
     limit: int | None = None,
-    drift_text: str | os.PathLike[str] | None = None,
+    drift_text: Name | None = None,
     drift_tokens: int = DRIFT_TOKENS,
-    out: str | os.PathLike[str] | None = None,
+    out: Name | None = None,
     progress: Progress = ignore_progress,
 ) -> StreamResult:
     """Train one adapter on each task in sequence, and score it on the tasks so far.

@@ -1,7 +1,6 @@
 """The accuracy matrices of a stream as one SVG image."""
 
 import json
-import os
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
@@ -12,6 +11,7 @@ from rich.color_triplet import ColorTriplet
 from rich.text import Text
 
 from ..evaluation import StreamResult
+from ..utils.location import Name
 from .output import escape_hidden_characters, render_template, write_marked_file
 
 _CHARACTER_WIDTH = 7
@@ -33,7 +33,7 @@ def render_accuracy_svg(results: Mapping[str, StreamResult]) -> str:
     )
 
 
-def plot_streams(results: Mapping[str, StreamResult], file: str | os.PathLike[str]) -> Path:
+def plot_streams(results: Mapping[str, StreamResult], file: Name) -> Path:
     """Write an SVG image with the accuracy matrix of each method, on one color scale.
 
     Args:
@@ -50,7 +50,7 @@ def plot_streams(results: Mapping[str, StreamResult], file: str | os.PathLike[st
     return write_marked_file(file, render_accuracy_svg(results))
 
 
-def read_stream_results(file: str | os.PathLike[str]) -> dict[str, StreamResult]:
+def read_stream_results(file: Name) -> dict[str, StreamResult]:
     """Read the saved output of `peft-rce stream --json`.
 
     Args:

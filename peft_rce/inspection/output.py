@@ -6,6 +6,7 @@ from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from ..utils.location import Name
 from ..utils.output import OutputError, require_writable_directory, write_text_atomically
 
 FILE_MARKER = "<!-- Drawn by peft_rce, which may replace this file. -->"
@@ -35,7 +36,7 @@ def render_template(name: str, **variables: object) -> str:
     return environment.get_template(name).render(marker=FILE_MARKER) + "\n"
 
 
-def require_replaceable(file: str | os.PathLike[str]) -> Path:
+def require_replaceable(file: Name) -> Path:
     """Return the resolved path of `file`, or raise `OutputError` if it is not writable or lacks `FILE_MARKER`."""
     path = Path(os.path.realpath(Path(file).expanduser()))
     if path.exists():
@@ -49,7 +50,7 @@ def require_replaceable(file: str | os.PathLike[str]) -> Path:
     return path
 
 
-def write_marked_file(file: str | os.PathLike[str], text: str) -> Path:
+def write_marked_file(file: Name, text: str) -> Path:
     """Atomically write `text`, which has `FILE_MARKER` near its start, and return the resolved path of `file`."""
     path = require_replaceable(file)
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -1,13 +1,13 @@
 """A report as one HTML file, without scripts or external resources."""
 
 import math
-import os
 from collections import defaultdict
 from heapq import nlargest
 from itertools import combinations
 from pathlib import Path
 from typing import NamedTuple
 
+from ..utils.location import Name
 from .activity import REUSE_THRESHOLD, TracedRow, TracedToken
 from .output import render_template, write_marked_file
 from .report import LibraryReport
@@ -49,7 +49,7 @@ def render_page(report: LibraryReport) -> str:
     )
 
 
-def write_page(report: LibraryReport, file: str | os.PathLike[str]) -> Path:
+def write_page(report: LibraryReport, file: Name) -> Path:
     """Write a report as a self-contained HTML page.
 
     Args:

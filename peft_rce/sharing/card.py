@@ -25,14 +25,7 @@ _PLAIN_TEXT = re.compile(r"[\w .,:/()+-]+")
 
 @dataclass(frozen=True)
 class Card:
-    """A model card, split into its sections. Each method returns a new value.
-
-    Attributes:
-        data: The YAML metadata.
-        concepts: The generated section on loading the adapter and on its content.
-        text: The text outside the markers, which the user wrote.
-        training: The section that a trainer wrote.
-    """
+    """A model card: its YAML `data`, the generated `concepts` section, the user's `text`, and a trainer's section."""
 
     data: dict[str, Any] = field(default_factory=dict)
     concepts: str = ""

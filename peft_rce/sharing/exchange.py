@@ -21,20 +21,7 @@ from .staging import stage_files
 def add_adapter(
     library: Library, fingerprint: Fingerprint, config: PeftConfig, location: AdapterLocation
 ) -> tuple[Library, list[Event]]:
-    """Join a saved adapter to a library.
-
-    Args:
-        library: The library to extend.
-        fingerprint: That of its base model.
-        config: Its `RCEConfig`.
-        location: The adapter to add.
-
-    Returns:
-        The joined library, or `library` itself if nothing is new, and the events of the join.
-
-    Raises:
-        AdapterError: If the adapter cannot be read, is incompatible or exceeds `max_concepts`.
-    """
+    """Return `library` joined with a saved adapter, or itself if nothing is new, and the events of the join."""
     joined, events = _join_location(library, fingerprint, config, location, restores_removed=True)
     if joined is library:
         return library, []
@@ -50,12 +37,8 @@ def _join_location(
         check_base(saved.fingerprint, fingerprint)
     saved.require_only_concepts()
     # Events are shared with the library, so they never name a local path.
-    return join_libraries(
-        library,
-        saved.library,
-        location.name if location.is_remote else "a directory",
-        restores_removed=restores_removed,
-    )
+    origin = location.name if location.is_remote else "a directory"
+    return join_libraries(library, saved.library, origin, restores_removed=restores_removed)
 
 
 def export_concepts(saved: SavedAdapter, ids: Collection[str], out: Name) -> Path:
@@ -112,18 +95,7 @@ def write_adapter(
     is_chat: bool | None = None,
     card: Card | None = None,
 ) -> None:
-    """Write an adapter and its card atomically.
-
-    Args:
-        saved: The content of the adapter.
-        out: A new or empty directory.
-        tokenizer_source: An adapter whose tokenizer files are copied.
-        is_chat: Whether prompts belong in the chat template. None records nothing.
-        card: The card to which the description of the library is added.
-
-    Raises:
-        OutputError: If `out` is not empty.
-    """
+    """Write `saved` atomically to the empty directory `out`, with `card` extended by a description of its library."""
     tokenizer_files = [
         path for name in TOKENIZER_FILES if (path := tokenizer_source and tokenizer_source.find_file(name))
     ]

@@ -90,15 +90,9 @@ def describe_tensors(tensors: Mapping[str, Tensor]) -> dict[str, object]:
 
 @dataclass(frozen=True)
 class SavedAdapter:
-    """The content of an RCE adapter.
+    """The content of an RCE adapter. The library's tensor names follow `prefix` in the file.
 
-    Attributes:
-        config: An `RCEConfig`.
-        library: The concepts and the facts.
-        fingerprint: That of the base model.
-        shared_weights: The trainable weights that belong to no single concept.
-        prefix: What precedes the names of the library's tensors in the file.
-        other_weights: The file's remaining tensors, under their full names.
+    `shared_weights` belong to no single concept, and `other_weights` are outside the library, under their full names.
     """
 
     config: PeftConfig

@@ -38,28 +38,10 @@ def push(
     commit_message: str | None = None,
     token: Token = None,
 ) -> CommitInfo:
-    """Upload a saved adapter of any PEFT type, without its base model. The directory is not changed.
+    """Upload the directory `adapter`, of any PEFT type, with `base_model` as the Hub id of its base model.
 
-    Only the weights, the config, the card, the tokenizer and `training.json` are uploaded, so data and checkpoints
-    in the same directory stay private.
-
-    Args:
-        adapter: The directory.
-        repo_id: The repository, which is created if necessary.
-        base_model: The Hub id to publish as the base model, for an adapter that was trained on a local copy.
-        subfolder: The adapter's directory inside the repository.
-        revision: The branch, which is created if necessary.
-        private: Whether the repository must be private.
-        create_pr: Whether to open a pull request instead of committing to the branch.
-        commit_message: The title of the commit.
-        token: The Hub token. The default is the stored one.
-
-    Returns:
-        The commit, with its URL.
-
-    Raises:
-        ValueError: If `base_model` is not a Hub id.
-        AdapterError: If the adapter is invalid, the upload fails, or `private` is set for a public repository.
+    Only the weights, the config, the card, the tokenizer and `training.json` are uploaded, so data and checkpoints in
+    the same directory stay private. The other arguments are those of `upload_directory`.
     """
     if base_model is not None and get_hub_id(base_model) != base_model:
         raise ValueError(f"`base_model` must be a Hub id, but got {base_model!r}")

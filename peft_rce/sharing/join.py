@@ -49,18 +49,10 @@ def _join_spaces(library: Library, incoming: Library) -> KeySpace | None:
 def join_libraries(
     library: Library, incoming: Library, origin: str, *, restores_removed: bool = True
 ) -> tuple[Library, list[Event]]:
-    """Return the three-way merge of two libraries. If `incoming` changes nothing, the result is `library` itself.
+    """Return the three-way merge of two libraries, or `library` itself if `incoming` changes nothing.
 
-    Each library records what it has removed, replaced and erased, which stands in for their common ancestor.
-
-    Args:
-        library: The library to extend.
-        incoming: The library to add.
-        origin: Names `incoming` in the returned events.
-        restores_removed: Whether to take a concept of `incoming` that was removed from `library`.
-
-    Raises:
-        AdapterError: If the layouts or the key spaces differ, or either library has a learned gate.
+    Each library records what it has removed, replaced and erased, which stands in for their common ancestor. `origin`
+    names `incoming` in the events. With `restores_removed`, a concept that was removed from `library` is added again.
     """
     reject_learned_gate(library.layout)
     reject_learned_gate(incoming.layout)

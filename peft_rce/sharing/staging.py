@@ -16,12 +16,7 @@ _OTHER_FORMAT = {SAFETENSORS_WEIGHTS_NAME: WEIGHTS_NAME, WEIGHTS_NAME: SAFETENSO
 def stage_files(output_directory: Path, *, overwrite: bool = True) -> Iterator[Path]:
     """Yield an empty directory, and move its files to `output_directory` if the block raises no exception.
 
-    Args:
-        output_directory: It is created if necessary. The modes of the new files follow the umask.
-        overwrite: Whether `output_directory` may already contain files.
-
-    Raises:
-        OutputError: If `overwrite` is false and `output_directory` is not empty, before or after the block.
+    Without `overwrite`, `output_directory` must be empty before and after the block.
     """
     if not overwrite:
         require_empty_directory(output_directory)

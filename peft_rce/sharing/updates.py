@@ -14,17 +14,12 @@ from .files import AdapterLocation, SavedAdapter, raise_as_adapter_error
 
 @dataclass(frozen=True)
 class AdapterUpdate:
-    """A saved adapter with pending changes. Each method returns a new value, and `save_adapter` writes it.
-
-    Attributes:
-        location: The original, from which the tokenizer and the user's part of the card are copied.
-        saved: The content, with the changes so far.
-        is_chat: Whether prompts belong in the chat template, or None if the original does not record it.
-    """
+    """A saved adapter with pending changes. The tokenizer and the user's part of the card come from `location`."""
 
     location: AdapterLocation
     saved: SavedAdapter
     is_chat: bool | None
+    """Whether prompts belong in the chat template, or None if the original does not record it."""
 
     @classmethod
     def from_name(cls, adapter: Name) -> "AdapterUpdate":

@@ -12,12 +12,7 @@ from ..modeling.training_step import TrainingStep, compute_loss
 class ConceptTrainer(Trainer):
     """Trains an RCE adapter with sequence packing, activation caching, and `lm_head` only at labeled positions.
 
-    Args:
-        model: A model with an RCE adapter.
-        args: The training arguments, with `max_steps` set.
-        train_dataset: The examples, without rejected completions.
-        cache_bytes: The memory limit of the activation cache.
-        **kwargs: Other arguments of `Trainer`.
+    `args.max_steps` must be set, and `train_dataset` must have no rejected completions.
     """
 
     def __init__(

@@ -6,16 +6,10 @@ from collections.abc import Sequence
 def batch_by_length(
     lengths: Sequence[int], *, max_tokens: int, max_size: int | None = None, min_fill: float = 0.0
 ) -> list[list[int]]:
-    """Group sequences into batches. The longest come first, so that an out-of-memory error is raised early.
+    """Return the indices of each batch. The longest come first, so that an out-of-memory error is raised early.
 
-    Args:
-        lengths: The length of each sequence.
-        max_tokens: The maximum number of tokens in a padded batch. A longer sequence is a batch of its own.
-        max_size: The maximum number of sequences in a batch.
-        min_fill: The minimum length of a sequence, as a fraction of the longest in its batch.
-
-    Returns:
-        The indices of the sequences in each batch.
+    A padded batch has at most `max_tokens` tokens, unless it is one sequence, and at most `max_size` sequences. Each
+    is at least `min_fill` times as long as the longest.
     """
     batches: list[list[int]] = []
     max_length = 0

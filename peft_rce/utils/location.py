@@ -44,17 +44,7 @@ class Location:
     def resolve(
         cls, name: Name, *, revision: str | None = None, subfolder: str | None = None, token: Token = None
     ) -> Self:
-        """Return the directory `name` if it exists, and otherwise the Hub repository with that id.
-
-        Args:
-            name: A path or a Hub id. A `Path` is never a Hub id.
-            revision: A branch, a tag or a commit of the repository.
-            subfolder: A relative path within the directory or the repository.
-            token: The Hub token for a private repository.
-
-        Raises:
-            LoadError: If `name` is a file or a missing directory, or if a directory is given a `revision`.
-        """
+        """Return the directory `name` if it exists, and otherwise the Hub repository. A `Path` is never a Hub id."""
         text, path, subfolder = os.fspath(name), Path(name).expanduser(), normalize_subfolder(subfolder)
         if text and path.is_dir():
             if revision is not None:
@@ -77,12 +67,7 @@ class Location:
         return replace(self, revision=path.parents[len(Path(self.subfolder).parts)].name) if self.is_remote else self
 
     def find_file(self, file_name: str) -> Path | None:
-        """Return the local path of a file, after downloading it if necessary, or None if it does not exist.
-
-        Raises:
-            OfflineError: If the Hub is unreachable and the cache records neither the file nor its absence.
-            LoadError: If the Hub rejects the request.
-        """
+        """Return the local path of a file, after downloading it if necessary, or None if it does not exist."""
         if not self.is_remote:
             path = Path(self.name, self.subfolder, file_name)
             return path if path.is_file() else None

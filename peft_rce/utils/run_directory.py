@@ -128,11 +128,7 @@ class RunDirectory:
         return _read_run(directory / _RUN_NAME) is not None or set(directory.iterdir()) <= initial_files
 
     def find_finished_record(self, run: JSONObject) -> RunRecord | None:
-        """Return the record of `run` if it has finished in this directory, and None otherwise.
-
-        Raises:
-            OutputError: If the directory contains the output of another run, or a result that was modified.
-        """
+        """Return the record of `run` if it has finished. Another run's or a modified result raises `OutputError`."""
         record_path = self.path / RECORD_NAME
         record = cast(RunRecord, _read_json_object(record_path)) if _read_run(record_path) else None
         if record and (differences := _list_differences(record["run"], run)):
@@ -155,13 +151,7 @@ class RunDirectory:
 
     @contextmanager
     def acquire_lock(self, run: JSONObject) -> Iterator[None]:
-        """Lock the directory for `run`, and delete the checkpoints that are incomplete or corrupt.
-
-        A run that fails before its first checkpoint leaves no file.
-
-        Raises:
-            OutputError: If another process has the lock.
-        """
+        """Lock the directory, and delete corrupt checkpoints. A run that fails before its first one leaves no file."""
         self.work_directory.mkdir(parents=True, exist_ok=True)
         file_lock = FileLock(self.work_directory / _LOCK_NAME)
         try:

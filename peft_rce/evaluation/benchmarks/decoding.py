@@ -54,14 +54,7 @@ class Decoding:
 
 @dataclass(frozen=True)
 class Completion:
-    """The output of a model for one question.
-
-    Attributes:
-        text: The text from which the answer is extracted.
-        token_count: The number of tokens that the model processed, including the prompt.
-        is_truncated: Whether generation reached `max_new_tokens` or the end of the context.
-        reasoning: The text before `text`, if the question has an `answer_trigger`.
-    """
+    """The output for one question. `text` has the answer, after any `reasoning`. `token_count` includes the prompt."""
 
     text: str
     token_count: int

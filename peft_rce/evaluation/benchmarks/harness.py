@@ -60,16 +60,10 @@ def create_problems(
     remove_reasoning: Callable[[dict[str, str]], dict[str, str]] | None = None,
     config_overrides: JSONObject | None = None,
 ) -> list[Problem]:
-    """Return a problem for each record, with the prompt and the metric of an lm-eval task.
+    """Return a problem for each record, with the prompt and the metric of a task in `lm_eval/tasks/<directory>`.
 
-    Args:
-        directory: The task's directory under `lm_eval/tasks`.
-        task_name: The name of the task.
-        records: The rows, with the columns that the task reads.
-        options: `cot` selects the few-shot examples and the token limit, and `seed` shuffles the choices.
-        completion_template: Formats a target as the few-shot examples do.
-        remove_reasoning: Converts a few-shot example if `options.cot` is false.
-        config_overrides: Entries that replace those of the task's config.
+    `completion_template` formats a target as the few-shot examples do, and `remove_reasoning` converts such an example
+    if `options.cot` is false.
     """
     from datasets import Dataset
 

@@ -8,9 +8,8 @@ from typing import NamedTuple
 
 from ...data import DataError
 from ...data.columns import normalize_name
-from ...data.files import READERS
 from ...data.records import ReaderOptions, Record, get_format
-from ...data.sources import enumerate_records, is_hub_id, read_parquet, select_columns
+from ...data.sources import READERS, enumerate_records, is_hub_id, read_parquet, select_columns
 
 _TABLE_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 
@@ -42,7 +41,7 @@ def read_file(path: Path, columns: Sequence[str]) -> Iterator[Record]:
         raise DataError(f"{path}: unknown file format; this benchmark reads {', '.join(_TABLE_SUFFIXES)}")
     if suffix == ".parquet":
         return read_parquet(path, columns)
-    return READERS[suffix](path, [normalize_name(column) for column in columns], ReaderOptions())
+    return READERS[suffix](path, ReaderOptions([normalize_name(column) for column in columns]))
 
 
 def read_hub(repo_id: str, columns: Sequence[str], **kwargs: object) -> Iterator[Record]:
@@ -60,18 +59,7 @@ def read_hub(repo_id: str, columns: Sequence[str], **kwargs: object) -> Iterator
 
 
 def read_table(data: str | None, repo_id: str, stem: str, columns: Sequence[str], **kwargs: object) -> Iterator[Record]:
-    """Return the records of a benchmark that is one table.
-
-    Args:
-        data: A file, a directory or a Hub id, or None for `repo_id`.
-        repo_id: The default Hub id.
-        stem: The name of the table in a directory, without its suffix.
-        columns: The columns that the benchmark uses.
-        **kwargs: The arguments of `datasets.load_dataset`.
-
-    Raises:
-        DataError: If the table is missing, ambiguous or unreadable.
-    """
+    """Return the records of a benchmark that is one table, named `stem` in a directory and `repo_id` on the Hub."""
     if (path := resolve_local_path(data)) is None:
         return read_hub(data or repo_id, columns, **kwargs)
     pattern = re.compile(rf"{re.escape(stem)}(-00000-of-00001)?\..+")

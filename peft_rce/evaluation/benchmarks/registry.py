@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ...data import DataError
+from ...utils.location import Name
 from ...utils.validation import require_at_least
 from . import arc, bbh, gpqa, hle, mathematics, scan
 from .extra import require_extra
@@ -37,7 +38,7 @@ BENCHMARKS = {
 
 def load_benchmark(
     name: str,
-    data: str | os.PathLike[str] | None = None,
+    data: Name | None = None,
     *,
     subset: str | None = None,
     split: str = "test",
