@@ -16,8 +16,7 @@ from .examples import (
     Batch,
     DistillationExample,
     compute_kl_divergence,
-    compute_student_log_probs,
-    compute_teacher_log_probs,
+    compute_log_probs,
     count_tokens,
     create_batches,
     record_teacher,
@@ -95,9 +94,8 @@ def _backpropagate_kl(
     """Add the gradient of `weight` times the mean KL at the labeled positions, and return that mean."""
     label_count, total = sum(int(example.label_mask.sum()) for batch in batches for example in batch), 0.0
     for batch in batches:
-        teacher = compute_teacher_log_probs(batch)
         with torch.enable_grad(), forward.apply_lora(change):
-            loss = compute_kl_divergence(teacher, compute_student_log_probs(forward, batch, lm_head)).sum()
+            loss = compute_kl_divergence(*compute_log_probs(forward, batch, lm_head)).sum()
             (loss * weight / label_count).backward()
         total += loss.item()
     return total / label_count

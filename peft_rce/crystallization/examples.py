@@ -3,6 +3,7 @@
 import random
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -140,17 +141,13 @@ def pad_cached_states(batch: Batch) -> Tensor:
     return pad_sequence([example.cached_hidden_states for example in batch], batch_first=True)
 
 
-def compute_teacher_log_probs(batch: Batch) -> Tensor:
-    """Return the teacher's log-probabilities at the labeled positions."""
-    if all(example.lm_head is batch[0].lm_head for example in batch):
-        return batch[0].lm_head.compute_log_probs(torch.cat([example.last_hidden_state for example in batch]))
-    return torch.cat([compute_teacher_log_probs([example]) for example in batch])
-
-
-def compute_student_log_probs(forward: PartialForward, batch: Batch, lm_head: LMHead) -> Tensor:
-    """Return the current model's log-probabilities at the labeled positions."""
+def compute_log_probs(forward: PartialForward, batch: Batch, lm_head: LMHead) -> tuple[Tensor, Tensor]:
+    """Return the log-probabilities of the teacher and of the current model at the labeled positions."""
+    runs = (list(run) for _, run in groupby(batch, key=lambda example: id(example.lm_head)))
+    teacher = [run[0].lm_head.compute_log_probs(torch.cat([e.last_hidden_state for e in run])) for run in runs]
     last_hidden_state, _ = forward.run_model(get_input_ids(batch), forward.start_layer, pad_cached_states(batch))
-    return lm_head.compute_log_probs(last_hidden_state[pad_sequence([e.label_mask for e in batch], batch_first=True)])
+    label_mask = pad_sequence([example.label_mask for example in batch], batch_first=True)
+    return torch.cat(teacher), lm_head.compute_log_probs(last_hidden_state[label_mask])
 
 
 def compute_kl_divergence(teacher: Tensor, student: Tensor) -> Tensor:

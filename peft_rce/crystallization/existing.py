@@ -6,16 +6,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
-from peft import LoraConfig, PeftConfig, load_peft_weights
+from peft import LoraConfig, PeftConfig
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
-from peft.utils import AuxiliaryTrainingWrapper
+from peft.utils import CONFIG_NAME, AuxiliaryTrainingWrapper
 from peft.utils.other import get_pattern_key
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..sharing.files import AdapterLocation, raise_as_adapter_error
 from ..tuner.layer import RCELayer
-from ..utils.location import LoadError, Location, Name
+from ..utils.location import LoadError, Name
 from .checkpoint_names import find_checkpoint_names
 from .lora import Factors, Lora, add_loras, get_module_shape, unwrap_module
 
@@ -63,26 +64,19 @@ def crystallized_in(config: PeftConfig) -> tuple[str, ...]:
 
 def load_lora_config(name: Name) -> tuple[str, LoraConfig]:
     """Return the directory or Hub id of a plain LoRA, and its config."""
-    location = Location.resolve(name)
-    path = location.name
-    if location.find_file("adapter_config.json") is None:
-        raise LoadError(f"{path} is not an adapter: it has no adapter_config.json")
-    try:
-        config = PeftConfig.from_pretrained(path)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise LoadError(f"cannot load the config of {path}: {error}") from error
-    return path, _require_plain_lora(config, path)
+    location = AdapterLocation.resolve(name)
+    if not (fields := location.read_json(CONFIG_NAME)):
+        raise LoadError(f"{location.name} is not an adapter: it has no {CONFIG_NAME}")
+    with raise_as_adapter_error(f"load the config of {location.name}"):
+        config = PeftConfig.from_peft_type(**fields)
+    return location.name, _require_plain_lora(config, location.name)
 
 
 def load_saved_lora(name: Name, model: PreTrainedModel) -> ExistingLora:
     """Return a saved LoRA under the module names of `model`."""
     path, config = load_lora_config(name)
-    try:
-        tensors = load_peft_weights(path, device="cpu")
-    except Exception as error:  # The Hub client, safetensors and torch share no base class.
-        raise LoadError(f"cannot load the weights of {path}: {error}") from error
     pairs: dict[str, dict[str, Tensor]] = {}
-    for key, tensor in tensors.items():
+    for key, tensor in AdapterLocation.resolve(path).load_weights().items():
         key = key.removeprefix(PREFIX)
         if match := _FACTOR_KEY.fullmatch(key):
             pairs.setdefault(match[1], {})[match[2] or match[3]] = tensor.float()

@@ -10,12 +10,12 @@ from pathlib import Path
 from peft import LoraConfig, PeftModel, inject_adapter_in_model, set_peft_model_state_dict
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
-from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 from transformers.pytorch_utils import Conv1D
 
 from ..concepts.library import Event, Library
+from ..sharing.files import save_weights
 from ..sharing.staging import stage_files
 from ..tuner.model import concepts_of, find_layer
 from .checkpoint_names import find_checkpoint_names
@@ -124,8 +124,8 @@ class Crystal:
         tensors = self.state_dict()
         for name, weight in embeddings.items():
             suffix = ".base_layer.weight" if name in self.lora else ".weight"
-            tensors[PREFIX + self.checkpoint_names.get(name, name) + suffix] = weight.clone()
-        save_file(tensors, directory / "adapter_model.safetensors", {"format": "pt"})
+            tensors[PREFIX + self.checkpoint_names.get(name, name) + suffix] = weight
+        save_weights(tensors, directory)
         config = self.config()
         # PEFT keeps them as a set, whose order differs from run to run.
         config.target_modules = sorted(config.target_modules or ())

@@ -110,12 +110,10 @@ class CrystallizationJob:
         requested = self._resolve_concepts(names)
         self.notes = _describe_omitted_facts(self.concepts.library)
         examples = self._encode_data(data, tokenizer, MAX_LENGTH)
-        self.replay = (
-            None
-            if replay is None
-            else self._split_examples(self._encode_data(replay, tokenizer, MAX_LENGTH), "`replay`")
-        )
-        if replay is None and self.initial.lora:
+        self.replay: Split | None = None
+        if replay is not None:
+            self.replay = self._split_examples(self._encode_data(replay, tokenizer, MAX_LENGTH), "`replay`")
+        elif self.initial.lora:
             self.notes.append("with no replay rows, nothing protects or measures what the earlier LoRA does")
         self.generic = self._split_examples(self._encode_generic(generic, tokenizer), "`generic`")
         with forward.enable_adapters(False):
@@ -126,7 +124,10 @@ class CrystallizationJob:
         self._route_examples(min(SAMPLE_TOKENS, self.settings.max_tokens), progress)
         self.selection = self.selector.select_concepts()
         with forward.enable_adapters(False), forward.apply_lora(self.initial.lora):
-            self._record_replay()
+            for batch in create_batches(self.replay.examples if self.replay else []):
+                record_teacher(forward, batch, self.lm_head, self.kept_layers)
+                for example in batch:
+                    select_targets(example, example.label_mask)
 
     def _load_initial_lora(self, into: Name | Crystal | None) -> ExistingLora:
         if duplicates := [id for id in self.underlying.concepts if id in self.concepts]:
@@ -177,12 +178,6 @@ class CrystallizationJob:
     def _route_examples(self, token_count: int, progress: Progress) -> None:
         with self.forward.enable_adapters(True):
             self.selector.route_examples(token_count, progress)
-
-    def _record_replay(self) -> None:
-        for batch in create_batches(self.replay.examples if self.replay else []):
-            record_teacher(self.forward, batch, self.lm_head, self.kept_layers)
-            for example in batch:
-                select_targets(example, example.label_mask)
 
     def create_crystal(self, concept_id: str | None, progress: Progress) -> Crystal:
         """Return the LoRA of one concept of `selection.splits`, or with None that of the whole selection."""

@@ -15,9 +15,7 @@ _MIN_SINGULAR_VALUE = 1e-5
 class Factors(NamedTuple):
     """The weight change `up @ down`, in float32. The inputs of an embedding are one-hot tokens.
 
-    Attributes:
-        down: (r, i), PEFT's `lora_A`.
-        up: (o, r), PEFT's `lora_B` times its scaling.
+    `down` (r, i) is PEFT's `lora_A`, and `up` (o, r) is its `lora_B` times its scaling.
     """
 
     down: Tensor

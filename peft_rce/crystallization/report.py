@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from ..evolution.runner import LMHead
-from .examples import Split, compute_kl_divergence, compute_student_log_probs, compute_teacher_log_probs, create_batches
+from .examples import Split, compute_kl_divergence, compute_log_probs, create_batches
 from .partial_forward import PartialForward
 
 _DEFAULT_SERVER_RANK = 16
@@ -46,7 +46,7 @@ def measure_gap(forward: PartialForward, split: Split, lm_head: LMHead) -> Gap:
     """Compare the current model with the teacher of `split.evaluated`."""
     agreeing_count, token_count, sums = 0, 0, torch.zeros(3)
     for batch in create_batches(split.evaluated, min_fill=0.6):
-        teacher, student = compute_teacher_log_probs(batch), compute_student_log_probs(forward, batch, lm_head)
+        teacher, student = compute_log_probs(forward, batch, lm_head)
         labels = [example.shift_labels[example.label_mask] for example in batch]
         index, is_equal = torch.cat(labels).to(teacher.device)[:, None], teacher.argmax(-1) == student.argmax(-1)
         loss_change = teacher.gather(1, index) - student.gather(1, index)

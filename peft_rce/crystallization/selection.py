@@ -2,8 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
 from itertools import islice
+from typing import NamedTuple
 
 import torch
 
@@ -32,15 +32,8 @@ _FIRST_TOKEN_WEIGHT = 1e-4
 """Breaks a tie in favor of the concept that starts the completion."""
 
 
-@dataclass(frozen=True)
-class Selection:
-    """The concepts to crystallize.
-
-    Attributes:
-        concepts: In the order of the library.
-        splits: By id, the examples on which a concept has the largest gate. One that is only mixed in has none.
-        notes: What was left out.
-    """
+class Selection(NamedTuple):
+    """The concepts to crystallize. One that is only mixed into the examples of others has no entry in `splits`."""
 
     concepts: list[Concept]
     splits: dict[str, Split]

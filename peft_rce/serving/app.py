@@ -69,7 +69,7 @@ async def _create_error_response(request: Request, error: Exception) -> Response
 
 
 def create_app(service: Service, api_key: str | None = None, cors_origins: Sequence[str] = ()) -> Starlette:
-    """Return the ASGI application. Web pages of `cors_origins`, or with `*` all, may send requests."""
+    """Return the ASGI application, whose shutdown closes `service`. Web pages of `cors_origins` may call it."""
 
     async def create_completion(schema: type[ApiRequest], request: Request) -> Response:
         try:
@@ -101,8 +101,11 @@ def create_app(service: Service, api_key: str | None = None, cors_origins: Seque
     @asynccontextmanager
     async def manage_lifespan(app: Starlette) -> AsyncIterator[None]:
         task = asyncio.create_task(watch_adapters())
-        yield
-        task.cancel()
+        try:
+            yield
+        finally:
+            task.cancel()
+            await service.close()
 
     cors = Middleware(CORSMiddleware, allow_origins=cors_origins, allow_methods=["GET", "POST"], allow_headers=["*"])
     return Starlette(
@@ -134,7 +137,7 @@ def bind_socket(host: str, port: int) -> socket.socket:
 
 
 def run_service(service: Service, app: Starlette, listener: socket.socket) -> None:
-    """Serve `app` on `listener` until SIGINT or SIGTERM, let running requests finish, and close `service`."""
+    """Serve `app` on `listener` until SIGINT or SIGTERM, and let running requests finish."""
     # An access log would contain query strings, which can contain prompts.
     config = uvicorn.Config(
         app,
@@ -143,14 +146,7 @@ def run_service(service: Service, app: Starlette, listener: socket.socket) -> No
         timeout_keep_alive=75,
         timeout_graceful_shutdown=_SHUTDOWN_TIMEOUT_SECONDS,
     )
-
-    async def serve_requests() -> None:
-        try:
-            await uvicorn.Server(config).serve([listener])
-        finally:
-            await service.close()
-
     listener.listen()
     (host, port), names = listener.getsockname()[:2], ", ".join(service.watchers or service.models)
     logger.info("serving %s at http://%s:%d/v1", names, f"[{host}]" if ":" in host else host, port)
-    asyncio.run(serve_requests())
+    asyncio.run(uvicorn.Server(config).serve([listener]))

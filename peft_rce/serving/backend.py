@@ -36,13 +36,9 @@ class _VllmModel(TypedDict):
 
 
 class LoraCatalog(NamedTuple):
-    """The models of a backend.
+    """The request fields that select a backend's base model and, by name, each of its LoRAs.
 
-    Attributes:
-        base: The request fields that select the base model.
-        loras: Those that select each LoRA, by its name.
-        max_length: The backend's context length, if it reports one.
-        is_numbered: Whether the fields contain indices, which change when the backend restarts.
+    If it `is_numbered`, the fields contain indices, which change when the backend restarts.
     """
 
     base: JSONObject

@@ -33,9 +33,7 @@ class BatchingEngine:
     """Runs a base model, with or without a tuner, in a background thread that starts with the first request.
 
     Without `cache_tokens`, the KV cache takes the free memory of an accelerator, except for `reserved_bytes`.
-
-    Attributes:
-        max_length: The most tokens in one request, including its completion.
+    `max_length` is the most tokens in one request, including its completion.
     """
 
     def __init__(self, model: PreTrainedModel, cache_tokens: int | None = None, reserved_bytes: int = 0) -> None:

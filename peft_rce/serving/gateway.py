@@ -13,10 +13,10 @@ from ..tuner.config import RCEConfig
 from .backend import Backend
 from .engine import CPU_CACHE_TOKENS, BatchingEngine
 from .errors import RequestError
-from .generation import LocalModel
 from .payloads import Payload, create_empty_payload
 from .prompt_router import load_lower_layers, route_prompt
 from .schemas import ChatRequest
+from .server import LocalModel
 from .service import Prompt, Service, create_watchers
 from .versions import AdapterVersion, describe_route
 
@@ -88,9 +88,8 @@ class GatewayService(Service):
             payloads = self._fact_model.complete_prompt(prompt)
         else:
             path = "/v1/chat/completions" if isinstance(prompt.request, ChatRequest) else "/v1/completions"
-            payloads = self._backend.post_request(
-                path, await self._create_body(prompt, None if target < 0 else concept_ids[target])
-            )
+            body = await self._create_body(prompt, None if target < 0 else concept_ids[target])
+            payloads = self._backend.post_request(path, body)
         async with aclosing(payloads):
             async for payload in payloads:
                 yield fields | payload

@@ -29,12 +29,7 @@ class TokenLogprob(NamedTuple):
 
 
 class ChoiceFormatter:
-    """Collects the output of one choice, and formats what has been added since the previous payload.
-
-    Attributes:
-        parts: The text, reasoning and tool calls.
-        logprobs: For each token, itself followed by the most likely tokens.
-    """
+    """Collects the `parts` of one choice, and in `logprobs` each token followed by the most likely tokens."""
 
     def __init__(self, request: ApiRequest, index: int) -> None:
         self._request, self._index = request, index

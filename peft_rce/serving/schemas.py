@@ -59,13 +59,7 @@ class ResponseFormat(_Model):
 
 
 class RoutingOptions(_Model):
-    """The `rce` field of a request.
-
-    Attributes:
-        concept: The id or the name of a concept that applies whatever the prompt is.
-        facts: False routes to concepts only.
-        require_match: Whether to generate nothing if no concept or fact applies.
-    """
+    """The `rce` field of a request, which docs/serving.md describes."""
 
     model_config = ConfigDict(extra="forbid")
     concept: str | None = None
@@ -102,9 +96,8 @@ class GenerationRequest(_Model):
             first = error.errors()[0]
             if first["loc"]:
                 name, *path = map(str, first["loc"])
-                raise create_field_error(
-                    f"rce.{path[0][:100]}" if name == "rce" and path else name, first["msg"]
-                ) from None
+                param = f"rce.{path[0][:100]}" if name == "rce" and path else name
+                raise create_field_error(param, first["msg"]) from None
             raise RequestError(400, f"the request body is invalid: {first['msg']}") from None
 
     def reject_unsupported_fields(self) -> None:

@@ -135,12 +135,7 @@ def describe_route(
 
 
 class AdapterWatcher:
-    """Keeps `current` equal to the latest valid version of an adapter. A Hub adapter stays at its commit.
-
-    Attributes:
-        current: The version for new requests.
-        error: Why the files on disk are not being served, or None if they are.
-    """
+    """Keeps `current` at the latest valid version of a local adapter. `error` is why newer files are rejected."""
 
     def __init__(
         self,
@@ -180,10 +175,6 @@ class AdapterWatcher:
                 logger.info("serving version %s of %s", self.current.id, self._name)
         except Exception as error:
             if str(error) != self.error:
-                logger.warning(
-                    "still serving version %s of %s, because the new files are rejected: %s",
-                    self.current.id,
-                    self._name,
-                    error,
-                )
+                message = "still serving version %s of %s, because the new files are rejected: %s"
+                logger.warning(message, self.current.id, self._name, error)
             self.error = str(error)

@@ -76,7 +76,7 @@ def test_an_untested_release_is_rejected_unless_the_check_is_skipped(monkeypatch
 def test_an_untested_trl_is_rejected_only_when_it_trains_rce(monkeypatch, tmp_path):
     def begin_training(config_class, model):
         arguments = config_class(str(tmp_path), use_cpu=True, bf16=False)
-        EvolutionCallback().on_train_begin(arguments, TrainerState(), None, model)
+        EvolutionCallback().on_train_begin(arguments, TrainerState(), None, model=model)
 
     set_version(monkeypatch, "trl", "1.22.0")
     begin_training(TrainingArguments, create_rce_model())

@@ -251,7 +251,7 @@ def test_saving_overwrites_nothing_and_a_failure_leaves_nothing(trained, tmp_pat
     def raise_disk_full(*arguments):
         raise OSError("no space left")
 
-    monkeypatch.setattr(export, "save_file", raise_disk_full)
+    monkeypatch.setattr(export, "save_weights", raise_disk_full)
     with pytest.raises(OSError, match="no space"):
         trained.crystal.save_pretrained(tmp_path)
     assert not list(tmp_path.iterdir())

@@ -140,12 +140,8 @@ def start_service(service, cors_origins=()):
     """Serve in a thread of this process."""
     server = uvicorn.Server(uvicorn.Config(create_app(service, API_KEY, cors_origins), log_config=None))
 
-    async def serve_requests():
-        await server.serve([listener])
-        await service.close()
-
     with bind_socket("127.0.0.1", 0) as listener:
-        thread = threading.Thread(target=lambda: asyncio.run(serve_requests()), daemon=True)
+        thread = threading.Thread(target=lambda: asyncio.run(server.serve([listener])), daemon=True)
         thread.start()
         wait_until(lambda: server.started)
         try:
