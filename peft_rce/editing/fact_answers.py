@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 
 from torch import Tensor
 
@@ -28,18 +28,20 @@ class AnswerLearner:
     trainer: FactTrainer
     start_positions: Mapping[int, int]
     progress: Progress
+    _reliable: dict[str, Tensor] = field(default_factory=dict)
+    """The vectors that have passed all their probes, by fact id."""
 
     def learn_answers(self, updates: Sequence[FactUpdate]) -> dict[str, Tensor]:
         """Return the vectors by fact id. A fact is trained further on the unseen contexts in which it fails.
 
         A correction must follow the earlier phrasings, whose text is not stored, so it is tested the most.
         """
-        rng, sequences = random.Random(0), {}
+        sequences = {}
         for update in updates:
             own = self._list_own_sequences(update)[-_MAX_TRAINED_PHRASINGS:]
             count = max(_CONTEXT_COUNT - len(own), 1) * self._is_contextual(update)
             count = max(count, update.has_unseen_phrasings * _CORRECTION_TOKENS // len(update.latest.answer_ids))
-            sequences[update.id] = own + self._sample_contexts(update, count, rng)
+            sequences[update.id] = own + self._sample_contexts(update, count, 0)
         vectors = self._train_vectors(sequences, {}, self.progress)
         for round_index in range(_CORRECTION_REPAIR_ROUNDS):
             updates = [
@@ -47,11 +49,7 @@ class AnswerLearner:
                 for u in updates
                 if u.has_unseen_phrasings or (round_index < _REPAIR_ROUNDS and u.latest.parts.is_chat)
             ]
-            probes = [
-                self._sample_contexts(u, _CORRECTION_PROBE_COUNT if u.has_unseen_phrasings else _PROBE_COUNT, rng)
-                for u in updates
-            ]
-            failures = self.trainer.find_failures(probes, [vectors[update.id] for update in updates])
+            failures = self._probe_vectors(updates, vectors, 1 + round_index)
             for update, failed in zip(updates, failures, strict=True):
                 sequences[update.id] += failed[:_MAX_TRAINED_PHRASINGS]
             if updates := [update for update, failed in zip(updates, failures, strict=True) if failed]:
@@ -60,17 +58,27 @@ class AnswerLearner:
         return vectors
 
     def relearn_answers(self, updates: Sequence[FactUpdate], vectors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return `vectors` of `updates` after more training on their own prompts alone."""
+        """Return `vectors` of `updates` after more training on their own prompts alone, in the model's precision."""
         sequences = {u.id: self._list_own_sequences(u)[-4 * _MAX_TRAINED_PHRASINGS :] for u in updates}
-        return self._train_vectors(sequences, vectors, add_stage_suffix(self.progress, "again"))
+        learner = replace(self, trainer=replace(self.trainer, allows_autocast=False))
+        return learner._train_vectors(sequences, vectors, add_stage_suffix(self.progress, "again"))
 
     def find_unreliable_ids(self, updates: Sequence[FactUpdate], vectors: Mapping[str, Tensor]) -> set[str]:
         """Return the corrections that fail in so many unseen contexts that they would garble earlier phrasings."""
-        rng = random.Random(1)
-        probes = [self._sample_contexts(update, _CORRECTION_PROBE_COUNT, rng) for update in updates]
-        failures = self.trainer.find_failures(probes, [vectors[update.id] for update in updates])
+        updates = [update for update in updates if self._reliable.get(update.id) is not vectors[update.id]]
+        failures = self._probe_vectors(updates, vectors, 1 + _CORRECTION_REPAIR_ROUNDS)
         limit = _MAX_FAILED_FRACTION * _CORRECTION_PROBE_COUNT
         return {update.id for update, failed in zip(updates, failures, strict=True) if len(failed) > limit}
+
+    def _probe_vectors(
+        self, updates: Sequence[FactUpdate], vectors: Mapping[str, Tensor], seed: int
+    ) -> list[list[FactSequence]]:
+        """Return the unseen contexts in which each fact fails."""
+        counts = (_CORRECTION_PROBE_COUNT if update.has_unseen_phrasings else _PROBE_COUNT for update in updates)
+        probes = [self._sample_contexts(update, count, seed) for update, count in zip(updates, counts, strict=True)]
+        failures = self.trainer.find_failures(probes, [vectors[update.id] for update in updates])
+        self._reliable.update((u.id, vectors[u.id]) for u, failed in zip(updates, failures, strict=True) if not failed)
+        return failures
 
     def _train_vectors(
         self, sequences: Mapping[str, Sequence[FactSequence]], initial: Mapping[str, Tensor], progress: Progress
@@ -92,9 +100,12 @@ class AnswerLearner:
         parts, length = update.latest.parts, len(update.latest.answer_ids)
         return update.is_correction or parts.is_chat or not parts.closing or length > _SHORT_ANSWER_TOKENS
 
-    def _sample_contexts(self, update: FactUpdate, count: int, rng: random.Random) -> list[FactSequence]:
-        """Return the answer after unrelated requests, of which every other one follows the fact's own earlier turns."""
-        runner, latest, sequences = self.trainer.runner, update.latest, []
+    def _sample_contexts(self, update: FactUpdate, count: int, seed: int) -> list[FactSequence]:
+        """Return the answer after unrelated requests, of which every other one follows the fact's own earlier turns.
+
+        A `seed` gives every fact the same requests, which a batch then runs once.
+        """
+        runner, latest, sequences, rng = self.trainer.runner, update.latest, [], random.Random(seed)
         assert runner.tokenizer is not None
         parts, trailer = latest.parts, latest.prompt_ids[len(latest.routed_ids) :]
         context = latest.routed_ids[: -len(parts.request + parts.closing)]

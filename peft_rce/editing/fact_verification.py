@@ -18,7 +18,7 @@ from ..routing.router import create_known_embedder
 from ..routing.tokens import TokenBatch
 from ..utils.progress import Progress
 from .fact_rows import FactUpdate, Phrasing
-from .fact_training import FactSequence, create_shift_labels, find_competitors
+from .fact_training import FactSequence, compute_margins, create_shift_labels
 
 _BATCH_TOKENS = 512
 
@@ -100,7 +100,8 @@ def _evaluate_sequences(
     hidden_states = runner.compute_last_hidden_state(inputs | {"use_cache": False}, create_forward, {})
     labels = create_shift_labels(sequences, [0] * len(sequences)).to(hidden_states.device)
     label_mask, targets = labels != IGNORE_INDEX, forwards[-1].targets
-    margins, _ = find_competitors(runner.get_lm_head(), hidden_states[label_mask], labels[label_mask])
+    head = runner.get_lm_head()
+    _, margins = compute_margins(head, hidden_states[label_mask], labels[label_mask], head.weight)
     assert targets is not None
     parts = zip(sequences, targets.tolist(), margins.cpu().split([len(s.answer_ids) for s in sequences]), strict=True)
     return [(row[len(sequence.prompt_ids) - 1], bool((margin > 0).all())) for sequence, row, margin in parts]

@@ -9,6 +9,7 @@ from peft import PeftModel, get_peft_model
 
 from peft_rce import RCEConfig, crystallize
 from peft_rce.data import Collator
+from peft_rce.editing import fact_training
 from peft_rce.inspection import explain_prompt
 from peft_rce.loading import ModelSource
 from tests.chats import (
@@ -109,6 +110,18 @@ def test_task_and_fact_are_learned_and_other_prompts_are_unchanged(trained, devi
 def test_training_step_has_few_blocking_transfers(trained):
     worst = max(trained.step_transfers, key=len)
     assert 0 < len(worst) <= MAX_TRAINING_TRANSFERS, Counter(worst)
+
+
+def test_step_of_fact_training_reads_once(trained, device, monkeypatch):
+    model, counts = load_model(trained.directory / "fact", device), []
+    monkeypatch.setattr(fact_training, "_MARGIN", torch.inf)
+    for step_count in (1, 2, 4):
+        monkeypatch.setattr(fact_training, "_MAX_STEPS", step_count)
+        trainer = fact_training.FactTrainer(model.concepts.runner, model.concepts.library, model.facts.table.layers)
+        with torch.no_grad(), record_transfers() as transfers:
+            list(trainer.train_facts([[fact_training.FactSequence([5, 6, 7], [8, 9], 2)]], [None]))
+        counts.append(len(select_blocking(transfers)))
+    assert counts[2] - counts[1] == 2
 
 
 def test_library_gives_the_same_answers_on_the_cpu_in_float32(trained):

@@ -236,7 +236,21 @@ def test_other_architectures_learn_facts(model_type, options, uses_cache):
     model = create_model(model_type, **options)
     assert model.add_facts(ROWS[2:], TOKENIZER).not_learned == []
     assert_answers(model, ROWS[2:])
-    assert list(fact_training._CACHE_SUPPORT[model.concepts.runner].values()) == [uses_cache]
+    assert fact_training._CACHE_SUPPORT[model.concepts.runner] == uses_cache
+
+
+@pytest.mark.parametrize(("has_instructions", "expected"), [(True, torch.bfloat16), (False, torch.float32)])
+def test_facts_train_in_bfloat16_on_a_cpu_with_instructions_for_it(has_instructions, expected, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": has_instructions})
+    monkeypatch.setattr(fact_training, "_MIN_AUTOCAST_TOKENS", 1)
+    monkeypatch.setattr(fact_training, "_MIN_AUTOCAST_HIDDEN_SIZE", 1)
+    model, passes = create_model(), []
+    projection = model.get_base_model().model.layers[-1].mlp.up_proj
+    projection.register_forward_hook(lambda module, args, output: passes.append((output.requires_grad, output.dtype)))
+    assert model.add_facts(ROWS[2:], TOKENIZER).not_learned == []
+    assert next(dtype for has_graph, dtype in passes if has_graph) == expected
+    assert passes[-1] == (False, torch.float32)  # The verification.
+    assert_answers(model, ROWS[2:])
 
 
 def test_random_operations_match_a_dictionary(model, fact_ids):

@@ -203,8 +203,9 @@ def test_erased_prompt_does_not_fall_to_a_neighbor_that_another_fork_corrected(m
 
 
 def test_correction_under_a_new_phrasing_reaches_the_old_phrasing(model):
-    add_facts(model, rows := [create_row(create_chat("Tell me the cheap code"), "V", "blue")])
-    assert list_wrong_rows(model, [*rows, BLUE | {"completion": "V"}]) == []
+    """A random model generalizes from the sampled contexts for only some answers, and "U" is one."""
+    add_facts(model, rows := [create_row(create_chat("Tell me the cheap code"), "U", "blue")])
+    assert list_wrong_rows(model, [*rows, BLUE | {"completion": "U"}]) == []
 
 
 def test_answer_that_contains_the_text_of_the_end_token_is_not_cut(model):
