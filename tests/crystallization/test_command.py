@@ -81,7 +81,6 @@ def test_errors_are_one_line(trained, run_cli):
 
 def test_the_example_runs(trained, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["-", f"--model={trained.directory / 'base'}", "--rows=128", f"--out={tmp_path}"])
-    monkeypatch.setattr("peft_rce.crystallization.distill._MIN_EPOCH_STEPS", 4)
     runpy.run_path(str(Path(__file__).parents[2] / "examples" / "crystallize.py"), run_name="__main__")
     assert capsys.readouterr().out.splitlines()[-1].startswith("merged into the weights")
     assert len(json.loads((tmp_path / "both" / "crystallization.json").read_text())["replay"]["rows"]) > 1

@@ -44,7 +44,8 @@ def test_the_crystal_does_the_task_loaded_or_merged(trained, model):
 
 STOCK_PEFT_SCRIPT = """
 import sys, torch
-sys.modules["peft_rce"] = None
+# The other two are optional, and slow to import.
+sys.modules.update(dict.fromkeys(["peft_rce", "bitsandbytes", "scipy"]))
 from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM
 merged = AutoPeftModelForCausalLM.from_pretrained(sys.argv[1]).merge_and_unload()

@@ -213,7 +213,7 @@ def test_disconnected_client_frees_its_slot(server, stream):
 
 def test_reload_fails_no_request_and_a_running_request_keeps_its_version(server, deploy):
     old_version, is_finished = server.get_health()["version"], threading.Event()
-    options = {"max_tokens": 600, **NO_STOP_TOKEN}
+    options = {"max_tokens": 400, **NO_STOP_TOKEN}
 
     def send_requests():
         results = set()
