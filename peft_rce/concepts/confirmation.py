@@ -8,7 +8,8 @@ import numpy
 import torch
 from torch import Tensor
 
-from ..routing.router import HOLD_STATE_SIZE, Embedder
+from ..routing.holding import HOLD_STATE_SIZE
+from ..routing.router import Embedder
 from ..routing.space import KeySpace
 from ..routing.table import DEFAULT_STRICTNESS
 from ..routing.tokens import UNKNOWN_ID, TokenBatch

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..routing.keys import RoutingKeys
+from ..routing.classifier import ClassifierTable
+from ..routing.keys import RoutingKeys, Trigger
 from ..routing.moments import pool_scatters
 from ..routing.router import Format1Prototypes, Router
 from ..routing.space import Pooler
@@ -70,7 +71,7 @@ def get_discriminant(library: Library, top_k: int, device: torch.device) -> Disc
 
 
 def get_stacked_edits(library: Library, device: torch.device) -> Edit:
-    """Return the edits of all concepts with a leading axis n, padded to the largest rank.
+    """Return the edits of all concepts with a leading axis n, padded to the largest rank, in their saved precision.
 
     In memory both projections are (s, n, r, d), so that concatenating the concepts copies nothing.
     """
@@ -80,10 +81,31 @@ def get_stacked_edits(library: Library, device: torch.device) -> Edit:
         tensors = zip(*(concept.edit.pad_rank(rank).tensors for concept in library.concepts), strict=True)
         reads, biases, writes = tensors
         stacks = (torch.stack(parts, dim=1).contiguous() for parts in ([read.mT for read in reads], biases, writes))
-        read, bias, write = (stack.to(device, torch.float32).transpose(0, 1) for stack in stacks)
+        read, bias, write = (stack.to(device).transpose(0, 1) for stack in stacks)
         return Edit(read.mT, bias, write)
 
     return _get_cached(library, "edits", device, stack_edits)
+
+
+def get_prompt_editors(library: Library, device: torch.device) -> Tensor | None:
+    """Return `Concept.edits_prompt` for each entry of `Router.targets` and for -1, or None if none is True."""
+
+    def create_mask() -> Tensor | None:
+        flags = [concept.edits_prompt for concept in library.concepts] + [False] * (len(library.facts or ()) + 1)
+        return torch.tensor(flags, device=device) if any(flags) else None
+
+    return _get_cached(library, "prompt editors", device, create_mask)
+
+
+def get_classifiers(library: Library, device: torch.device) -> ClassifierTable | None:
+    """Return the classifiers of all concepts, or None if there are none."""
+
+    def create_table() -> ClassifierTable | None:
+        gates = enumerate(concept.gate for concept in library.concepts)
+        found = {index: gate.classifier for index, gate in gates if isinstance(gate, KeyGate) and gate.classifier}
+        return ClassifierTable.from_classifiers(found, device) if found else None
+
+    return _get_cached(library, "classifiers", device, create_table)
 
 
 def get_fact_vectors(library: Library, device: torch.device) -> Tensor:
@@ -101,6 +123,8 @@ def fill_cache(library: Library, top_k: int, device: torch.device) -> None:
         (get_fact_vectors, library.facts is not None),
         (get_router, True),
         (get_view_indices, True),
+        (get_prompt_editors, True),
+        (get_classifiers, True),
     ):
         if is_present:
             get_part(library, device)
@@ -145,6 +169,7 @@ def _create_router(library: Library, device: torch.device) -> Router | None:
         if len(indices)
     ]
     assert library.space is not None
+    is_text = ~is_fact & (keys.trigger == Trigger.ANYWHERE)
     systems = functional.pad(keys.system.float(), (0, library.space.short_size - keys.system.shape[1]))
     return Router(
         _create_tournament(library, gates, keys, all_targets, device),
@@ -155,6 +180,7 @@ def _create_router(library: Library, device: torch.device) -> Router | None:
         all_targets.to(device),
         keys.trigger.to(device),
         keys.hold.to(device),
+        is_text.to(device) if is_text.any() else None,
         _create_prototypes(library, gates, device) if concept_key_count and len(gates) < len(library) else None,
     )
 

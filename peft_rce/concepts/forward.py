@@ -2,30 +2,29 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..routing.router import HOLD_STATE_SIZE
+from ..routing.classifier import MAX_LABEL_LENGTH, advance_features, hold_features
+from ..routing.holding import HOLD_STATE_SIZE, extend_over_turns
 from ..routing.space import Pooled
 from ..routing.table import KeyMatch
 from ..routing.tokens import TokenBatch
 from ..routing.view_gates import ViewGate
 from .confirmation import Confirmation
-from .device import get_fact_vectors, get_pooler, get_router, get_stacked_edits, get_view_indices
+from .device import (
+    get_classifiers,
+    get_fact_vectors,
+    get_pooler,
+    get_prompt_editors,
+    get_router,
+    get_stacked_edits,
+    get_view_indices,
+)
 from .edit import Edit, LayerEdit, compute_delta, compute_fact_delta
 from .library import Library
-
-_MAX_GATHERED_TOKENS = 16
-"""With more tokens than this, grouping them by concept is faster than copying an edit for each."""
-
-
-class Routing(NamedTuple):
-    """The concepts of each token and their weights, both (b, t, k). An unused entry has a weight of 0."""
-
-    indices: Tensor
-    weights: Tensor
+from .token_groups import Routing, TokenGroup, apply_groups, group_tokens
 
 
 @dataclass(frozen=True)
@@ -44,14 +43,6 @@ class CandidateForward:
     gradient_only: bool = False
 
 
-class _TokenGroup(NamedTuple):
-    """Edits for some tokens. With `tokens` None, the edits have a leading axis with one entry for each token."""
-
-    edits: list[LayerEdit]
-    weights: Tensor
-    tokens: Tensor | None
-
-
 @dataclass
 class LibraryForward:
     """The state of one forward pass. `edit_layer_input` is called for each decoder layer in order.
@@ -62,6 +53,8 @@ class LibraryForward:
         view_gate: The learned gate or the gate of format-1 concepts, if the library has one.
         candidate: The edit in training.
         applies_library: False pools the features and applies the candidate only.
+        applies_classifiers: False omits the classifiers of labels, for a comparison with the candidate.
+        prompt_mask: As in `Router.route_tokens`.
         previous_state: (b, c), the last entry of `get_state` for the tokens in the KV cache.
         concept_scaling: (n,), multiplies the weights of concepts.
         row_scaling: (b,), multiplies the weights of concepts and facts.
@@ -71,6 +64,7 @@ class LibraryForward:
         pooled: The features, if the library has a key space and they are needed.
         targets: (b, t), what the keys select, as in `Router.targets`, or -1.
         match: The best key (b, t) of each token, whether or not an earlier route is held there.
+        label_state: (b, t, f + 1), as in `hold_features`, if the library has classifiers.
         routing: The concepts that apply.
         candidate_weights: (b, t).
     """
@@ -80,6 +74,8 @@ class LibraryForward:
     view_gate: ViewGate | None = None
     candidate: CandidateForward | None = None
     applies_library: bool = True
+    applies_classifiers: bool = True
+    prompt_mask: Tensor | bool = True
     previous_state: Tensor | None = None
     concept_scaling: Tensor | None = None
     row_scaling: Tensor | None = None
@@ -90,11 +86,12 @@ class LibraryForward:
     pooled: Pooled | None = None
     targets: Tensor | None = None
     match: KeyMatch | None = None
+    label_state: Tensor | None = None
     routing: Routing | None = None
     candidate_weights: Tensor | None = None
     _state_parts: list[Tensor] = field(default_factory=list)
     _view_weights: Tensor | None = None
-    _groups: list[_TokenGroup] = field(default_factory=list)
+    _groups: list[TokenGroup] = field(default_factory=list)
     _fact_routing: Routing | None = None
     _candidate_edits: list[LayerEdit] = field(default_factory=list)
 
@@ -117,23 +114,44 @@ class LibraryForward:
 
     def edit_layer_input(self, layer: int, hidden_states: Tensor) -> Tensor:
         """Return `hidden_states` (b, t, d), the input of decoder layer `layer`, with the edits that apply."""
-        target_layers, facts = self.library.layout.target_layers, self.library.facts
+        target_layers = self.library.layout.target_layers
         if layer in self._read_layers or (self.keeps_target_states and layer in target_layers):
             self.states[layer] = hidden_states.detach()
         if layer in (target_layers[0], self._routing_layer):
             self._route_tokens(layer, hidden_states.device)
-        edited = hidden_states
+        return self._apply_edits(layer, hidden_states)
+
+    def _apply_edits(self, layer: int, hidden_states: Tensor) -> Tensor:
+        edited, target_layers, facts = hidden_states, self.library.layout.target_layers, self.library.facts
         if layer in target_layers:
-            edited = self._apply_edits(hidden_states, target_layers.index(layer))
+            edited = self._apply_concepts(hidden_states, target_layers.index(layer))
         if self._fact_routing is not None and facts is not None and layer in facts.layers:
             indices, weights = self._fact_routing
             vectors = get_fact_vectors(self.library, indices.device)[indices, facts.layers.index(layer)]
             edited = edited + compute_fact_delta(hidden_states, vectors * weights[..., None])
         return edited
 
-    def get_state(self) -> Tensor | None:
+    def edit_output(self, hidden_states: Tensor) -> Tensor:
+        """Return the last hidden state (b, t, d), with the posterior of each routed concept's classifier."""
+        state, targets, routing = self.label_state, self.targets, self.routing
+        if state is None or targets is None or routing is None or not (self.applies_classifiers and self._groups):
+            return hidden_states
+        table = get_classifiers(self.library, state.device)
+        assert table is not None
+        state, targets, weights = state.flatten(0, 1), targets.flatten(), routing.weights.flatten(0, 1)[:, :1]
+        if selected := [group.tokens for group in self._groups if group.tokens is not None]:
+            tokens = torch.cat(selected)
+            state, targets, weights = state[tokens], targets[tokens], weights[tokens]
+        with torch.autocast(state.device.type, enabled=False):
+            delta = (table.compute_delta(targets, state) * weights).to(hidden_states)
+        if selected:
+            delta = delta.new_zeros(hidden_states.flatten(0, 1).shape).index_copy(0, tokens.to(delta.device), delta)
+        return hidden_states + delta.view_as(hidden_states)
+
+    def get_state(self, columns: slice = slice(None)) -> Tensor | None:
         """Return the state (b, t, c) from which routing continues after each token, or None if there is none."""
-        return torch.cat([part.detach().float() for part in self._state_parts], dim=-1) if self._state_parts else None
+        parts = [part[:, columns].detach().float() for part in self._state_parts]
+        return torch.cat(parts, dim=-1) if parts else None
 
     def get_fact_mask(self) -> Tensor | None:
         """Return (b, t), True where a fact applies, or None if the library has none."""
@@ -172,21 +190,34 @@ class LibraryForward:
         router = get_router(library, device) if self.applies_library else None
         if library.space is None or (router is None and self.candidate is None):
             return
-        pooling_state = None if previous is None else previous[:, :-HOLD_STATE_SIZE]
-        self.pooled = pooled = get_pooler(library, device).pool_features(states, self.batch, pooling_state)
-        if router is not None:
-            hold_state = None if previous is None else previous[:, -HOLD_STATE_SIZE:]
-            embed = self.confirmation.create_embedder(library.space, self.batch) if router.needs_encoder else None
-            self.targets, state, self.match = router.route_tokens(
-                pooled.features,
-                pooled.turns,
-                self.batch,
-                self._view_weights,
-                hold_state,
-                embed,
-                self.confirmation.strictness,
-            )
-            self._state_parts += [*pooled.state, state]
+        pooler, batch = get_pooler(library, device), self.batch
+        label_state = pooling_state = hold_state = None
+        if previous is not None:
+            sizes = [sum(pooler.state_sizes), HOLD_STATE_SIZE]
+            label_state, pooling_state, hold_state = previous.split([previous.shape[1] - sum(sizes), *sizes], dim=1)
+        self.pooled = pooled = pooler.pool_features(states, batch, pooling_state)
+        if router is None:
+            return
+        embed = self.confirmation.create_embedder(library.space, batch) if router.needs_encoder else None
+        mask = self.prompt_mask if isinstance(self.prompt_mask, bool) else self.prompt_mask.to(device)
+        self.targets, state, self.match = router.route_tokens(
+            *pooled[:2], batch, self._view_weights, hold_state, embed, self.confirmation.strictness, mask
+        )
+        if get_classifiers(library, device) is not None:
+            index = self.match.key_index
+            is_accepted = (index >= 0) & (router.targets[index] == self.targets)
+            # A shared prefix has no such state.
+            label_state = label_state if label_state is not None and label_state.numel() else None
+            self.label_state = hold_features(pooled.features.mean, is_accepted, batch.attention_mask, label_state)
+            self._state_parts.append(self.label_state)
+        self._state_parts += [*pooled.state, state]
+        if (editors := get_prompt_editors(library, device)) is not None and mask is not False:
+            turn_start = batch.start_mask | pooled.turns.turn_start
+            extended = extend_over_turns(self.targets, editors, turn_start, pooled.turns.reply_start)
+            if self.label_state is not None:
+                # The tokens of the prompt get the edit, and no label.
+                self.label_state = advance_features(self.label_state, MAX_LABEL_LENGTH * (self.targets < 0)[..., None])
+            self.targets = torch.where(batch.attention_mask, extended, -1)
 
     def _prepare_candidate(self) -> None:
         if (candidate := self.candidate) is None:
@@ -222,25 +253,10 @@ class LibraryForward:
             if self.concept_scaling is not None:
                 weights = weights * self.concept_scaling.to(device)[indices]
             self.routing = Routing(indices, weights)
-            self._groups = _group_tokens(get_stacked_edits(library, device), self.routing)
+            self._groups = group_tokens(get_stacked_edits(library, device), self.routing)
 
-    def _apply_edits(self, hidden_states: Tensor, index: int) -> Tensor:
-        edited = hidden_states
-        for edits, weights, tokens in self._groups:
-            if tokens is None and hidden_states.shape[1] == 1:
-                edited = edited + compute_delta(hidden_states, edits[index], weights)
-            elif tokens is None:
-                edited = edited + compute_delta(hidden_states.flatten(0, 1)[:, None], edits[index], weights).view_as(
-                    edited
-                )
-            else:
-                flat, tokens = hidden_states.flatten(0, 1), tokens.to(hidden_states.device)
-                delta = compute_delta(flat[tokens], edits[index], weights)
-                # The first group makes the copy that the later groups modify in place.
-                edited = (
-                    hidden_states.clone(memory_format=torch.contiguous_format) if edited is hidden_states else edited
-                )
-                edited.view(flat.shape).index_add_(0, tokens, delta)
+    def _apply_concepts(self, hidden_states: Tensor, index: int) -> Tensor:
+        edited = apply_groups(self._groups, hidden_states, index)
         if self.candidate is None or self.candidate_weights is None:
             return edited
         edit, weights = self._candidate_edits[index], self.candidate_weights[..., None]
@@ -254,42 +270,3 @@ def combine_fact_masks(forwards: Iterable[LibraryForward]) -> Tensor | None:
     """Return (b, t), True where a fact of any of `forwards` applies, or None if none has facts."""
     masks = [mask for forward in forwards if (mask := forward.get_fact_mask()) is not None]
     return torch.stack(masks).any(0) if masks else None
-
-
-def _group_tokens(edits: Edit, routing: Routing) -> list[_TokenGroup]:
-    """Decoding and compiled graphs use fixed shapes and read nothing back. Other passes read one list of counts."""
-    concept_count, (batch_size, length, _) = len(edits.read), routing.indices.shape
-    indices, weights = routing.indices.flatten(0, 1), routing.weights.flatten(0, 1)
-    if length == 1 or batch_size * length <= _MAX_GATHERED_TOKENS or torch.compiler.is_compiling():
-        if concept_count <= indices.numel():
-            return [_concatenate_concepts(edits, indices, weights)]
-        groups = []
-        for index, weight in zip(indices.unbind(1), weights.unbind(1), strict=True):
-            tensors = edits.read.mT, edits.bias, edits.write
-            read, bias, write = (tensor.transpose(0, 1).index_select(1, index) for tensor in tensors)
-            edit = Edit(read.mT, bias[:, :, None], write)
-            groups.append(_TokenGroup(edit.split_layers(), weight[:, None, None], None))
-        return groups
-    concepts = torch.where(weights != 0, indices, concept_count).flatten()
-    counts = concepts.new_zeros(concept_count + 1).scatter_add(0, concepts, torch.ones_like(concepts)).tolist()
-    return [
-        _TokenGroup(
-            Edit(*(tensor[index] for tensor in edits.tensors)).split_layers(),
-            weights.flatten()[entries, None],
-            entries // indices.shape[1],
-        )
-        for index, entries in enumerate(concepts.argsort(stable=True).split(counts)[:-1])
-        if len(entries)
-    ]
-
-
-def _concatenate_concepts(edits: Edit, indices: Tensor, weights: Tensor) -> _TokenGroup:
-    """Run every concept on every token, which copies less than an edit for each token when concepts are few."""
-    concept_count, rank = len(edits.read), edits.bias.shape[-1]
-    gates = weights.new_zeros(len(weights), concept_count).scatter_add(1, indices, weights)
-    edit = Edit(
-        edits.read.permute(1, 2, 0, 3).flatten(2),
-        edits.bias.transpose(0, 1).flatten(1),
-        edits.write.transpose(0, 1).flatten(1, 2),
-    )
-    return _TokenGroup(edit.split_layers(), gates.repeat_interleave(rank, dim=1)[:, None], None)

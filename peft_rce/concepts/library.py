@@ -10,6 +10,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from ..routing.classifier import LabelClassifier
 from ..routing.exclusion import Negatives
 from ..routing.keys import RoutingKeys
 from ..routing.moments import Covariance
@@ -76,6 +77,7 @@ class KeyGate:
             format 2 has None, and a scatter of its own prompts only.
         vetoes: (q, f + 1) in float16, negatives of earlier updates, each with the cosine from which it rejects.
         format_1_margins: By id, the concept's advantage over a format-1 concept whose prompts it was trained on.
+        classifier: The classifier of its labels, if it is a classification task.
     """
 
     keys: RoutingKeys
@@ -83,6 +85,7 @@ class KeyGate:
     scatter_weight: float | None = 0.0
     vetoes: Tensor = field(default_factory=lambda: torch.zeros(0, dtype=torch.float16))
     format_1_margins: Mapping[str, float] = field(default_factory=dict)
+    classifier: LabelClassifier | None = None
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,6 +109,7 @@ class Concept:
         cost: Its description length in nats (Ω in Eq. 4).
         run: The number of the training run that added it, or 0 if it came from another library.
         supersedes: By concept id, the indices of the keys that are inactive while this concept exists. See `FACTS`.
+        edits_prompt: Whether the edit applies to the turn that its key accepts, as well as to the reply.
     """
 
     edit: Edit = field(repr=False)
@@ -124,6 +128,7 @@ class Concept:
     cost: float = 0.0
     run: int = 0
     supersedes: Mapping[str, tuple[int, ...]] = field(default_factory=dict, repr=False)
+    edits_prompt: bool = False
 
     def __post_init__(self) -> None:
         if not self.id:
@@ -237,6 +242,10 @@ class Library:
     @property
     def has_keys(self) -> bool:
         return self.facts is not None or self.negatives is not None or any(concept.key_count for concept in self.stored)
+
+    @property
+    def edits_prompts(self) -> bool:
+        return any(concept.edits_prompt for concept in self.concepts)
 
     @property
     def latest_run(self) -> int:

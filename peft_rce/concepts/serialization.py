@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, get_args
 import torch
 from torch import Tensor
 
+from ..routing.classifier import MAX_LABEL_LENGTH, LabelClassifier
 from ..routing.keys import RoutingKeys
 from ..routing.moments import Covariance
 from ..routing.space import EncoderSpec, KeySpace
@@ -35,7 +36,7 @@ _PROBE_NAMES = ("centre", "detectors", "inputs", "error")
 TENSOR_NAMES = (
     *(MANIFEST, "read", "bias", "write", "moments", "key", *_PROBE_NAMES, "factor", "variance"),
     *("keyed_read", "keyed_bias", "keyed_write", "keyed_moments", "keyed_scatter", "space_means", "space_projection"),
-    *("keyed_vetoes", "space_default_system", *KEY_TENSOR_NAMES),
+    *("keyed_vetoes", "label_read", "label_write", "space_default_system", *KEY_TENSOR_NAMES),
 )
 """Every tensor that a library can have, except for shared weights and their previous values."""
 
@@ -115,6 +116,7 @@ def _create_record(concept: Concept) -> dict[str, object]:
     if isinstance(gate := concept.gate, KeyGate):
         sizes = {"rank": concept.edit.rank, "key_count": len(gate.keys), "scatter_rank": len(gate.scatter)}
         sizes["veto_count"] = len(gate.vetoes)
+        record |= {"edits_prompt": concept.edits_prompt, "labels": gate.classifier and gate.classifier.write.shape[:2]}
         record |= sizes | {"scatter_weight": gate.scatter_weight, "format_1_margins": dict(gate.format_1_margins)}
     return record
 
@@ -133,7 +135,10 @@ def _serialize_keyed_concepts(concepts: Sequence[Concept]) -> dict[str, Tensor]:
     if not (gates := [concept.gate for concept in concepts if isinstance(concept.gate, KeyGate)]):
         return {}
     edit = Edit.concatenate([concept.edit for concept in concepts])
+    classifiers = [gate.classifier for gate in gates if gate.classifier]
     return {
+        "label_read": torch.cat([torch.empty(0).half(), *(read for read, _ in classifiers)]),
+        "label_write": torch.cat([torch.empty(0).half(), *(write.flatten(0, 1) for _, write in classifiers)]),
         **dict(zip(("keyed_read", "keyed_bias", "keyed_write"), edit.tensors, strict=True)),
         "keyed_moments": torch.stack([concept.moments for concept in concepts]),
         "keyed_scatter": torch.cat([gate.scatter for gate in gates]),
@@ -307,6 +312,7 @@ class _LibraryReader:
                 veto_counts
             ),
             torch.arange(len(keys)).split(key_counts),
+            self.read_classifiers(records, reader.space.feature_size),
             strict=True,
         )
         return [
@@ -319,10 +325,23 @@ class _LibraryReader:
                     None if (weight := record.get("scatter_weight")) is None else float(weight),
                     vetoes,
                     {str(id): float(x) for id, x in record.get("format_1_margins", {}).items()},
+                    classifier,
                 ),
                 moments,
             )
-            for record, read, bias, write, moments, scatter, vetoes, indices in parts
+            for record, read, bias, write, moments, scatter, vetoes, indices, classifier in parts
+        ]
+
+    def read_classifiers(self, records: list[dict[str, Any]], feature_size: int) -> list[LabelClassifier | None]:
+        shapes = [tuple(map(int, record.get("labels") or (0, 1))) for record in records]
+        if not all(count >= 0 and 0 < length <= MAX_LABEL_LENGTH for count, length in shapes):
+            raise ValueError("a classifier has an invalid size")
+        counts, sizes = [count for count, _ in shapes], [count * length for count, length in shapes]
+        reads = self.read_tensor("label_read", sum(counts), feature_size + 1, dtype=torch.float16).split(counts)
+        writes = self.read_tensor("label_write", sum(sizes), self.layout.hidden_size, dtype=torch.float16).split(sizes)
+        return [
+            LabelClassifier(read, write.unflatten(0, shape)) if len(read) else None
+            for read, write, shape in zip(reads, writes, shapes, strict=True)
         ]
 
 
@@ -338,6 +357,7 @@ def _create_concept(
         parents=tuple(map(str, record["parents"])),
         replaces=tuple(map(str, record["replaces"])),
         run=int(record.get("run", 0)),
+        edits_prompt=bool(record.get("edits_prompt")),
         supersedes={str(id): tuple(map(int, indices)) for id, indices in record.get("supersedes", {}).items()},
         **fields,
     )

@@ -80,10 +80,13 @@ def create_phrasing_keys(
         similarities.append((features.rare @ features.rare[-1]).cpu())
         progress("computing keys", len(rows), len(phrasings))
     features = space.unpack_features(torch.stack(rows).cpu())
-    vectors, embeddings = features._asdict(), None if space.encoder is None else runner.encode_prompts(space, prompts)
+    vectors, embeddings = (
+        features.get_key_vectors(),
+        None if space.encoder is None else runner.encode_prompts(space, prompts),
+    )
     trigger = torch.tensor([int(_get_trigger(phrasing.parts)) for phrasing in phrasings])
     # A suffix nearly identifies the last token, so it is stored only where the key needs it.
-    vectors |= {"content": vectors.pop("rare"), "suffix": vectors["suffix"] * (trigger == Trigger.SUFFIX)[:, None]}
+    vectors |= {"content": features.rare, "suffix": vectors["suffix"] * (trigger == Trigger.SUFFIX)[:, None]}
     vectors |= {} if embeddings is None else {"embedding": embeddings[:, 0]}
     uids = dict(zip(map(tuple, prompts), create_uids(len(prompts)).tolist(), strict=True))
     keys = RoutingKeys.create(

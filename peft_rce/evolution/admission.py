@@ -118,6 +118,7 @@ def _create_concept(state: CandidateState, edit: Edit, config: EvolutionConfig) 
         gain=state.reconstruction_gain if config.admission == "reconstruction" else state.estimate_gain(),
         cost=compute_description_length(edit, state.activity.value),
         run=state.run,
+        edits_prompt=state.edits_prompt,
     )
 
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from ..concepts.confirmation import REQUEST_WINDOW
 from ..concepts.forward import LibraryForward
 from ..data import IGNORE_INDEX
+from ..routing.classifier import MAX_LABEL_LENGTH
 from ..routing.pooling import normalize_states
 from ..routing.tokens import TokenBatch
 from ..routing.view_gates import pool_views
@@ -20,12 +21,7 @@ from .examples import TrainingExample, select_evenly
 from .losses import compute_entropy, compute_failure_score, compute_kl_and_gradient
 from .prompts import pool_sequences
 from .runner import ForwardFactory, Runner, pad_sequences
-from .samples import (
-    Role,
-    clear_unused_suffixes,
-    compute_auxiliary_samples,
-    list_positive_samples,
-)
+from .samples import Role, clear_unused_suffixes, compute_auxiliary_samples, list_positive_samples
 from .statistics import COMPLETION_SAMPLE_LENGTH, COPIED_ID, BatchStatistics, Column, StatisticsPlan
 
 _MAX_SCORED_POSITIONS = 16
@@ -111,7 +107,11 @@ class StatisticsCollector:
         records = upload_tensor([(e.digest, len(e.labeled), e.trigger) for e in examples], self._device)
         features, view_features = (t.new_zeros(len(examples), t.shape[1]) for t in self.statistics[2:4])
         tokens = upload_tensor([_list_tokens(example) for example in examples], self._device)
-        self.statistics = BatchStatistics(records, values, features, view_features, *self.statistics[4:-1], tokens)
+        label_ids = [(e.completion_ids + [-1] * MAX_LABEL_LENGTH)[:MAX_LABEL_LENGTH] for e in examples]
+        head_rows = self._head.get_centered_rows(upload_tensor(label_ids, self._head.weight.device)).to(self._device)
+        self.statistics = BatchStatistics(
+            records, values, features, view_features, *self.statistics[4:-2], tokens, head_rows
+        )
         if plan.reference is not None and inputs is not None:
             self._compare_libraries(inputs, plan.reference, log_probs)
         with torch.autocast(self._device.type, enabled=False):

@@ -41,6 +41,10 @@ class EvolutionConfig:
     """The hidden size of the learned gate."""
     robust_gate: bool = True
     """Whether keys are also fitted on prompts after a preamble and in other casing."""
+    prompt_edit: bool = True
+    """Whether a concept that builds its completions from the prompt also edits that prompt."""
+    label_classifier: bool = True
+    """Whether a concept with a few short labels also gets a linear classifier of them."""
     encoder: str | None = "auto"
     """The sentence encoder that confirms routes to facts and memorized answers: a Hub id, a directory or None."""
     strictness: float = DEFAULT_STRICTNESS

@@ -193,7 +193,10 @@ class EvolutionEngine:
         if batch.shift_labels is not None:
             examples, attention_mask = self._find_examples(runner, batch, batch.shift_labels != IGNORE_INDEX)
             late_onset = 0.0 if compares else self.config.late_onset
-            weights = create_gate_override(examples, attention_mask.shape, late_onset, self.admitted.steps)
+            edits_prompt = state is not None and state.edits_prompt
+            weights = create_gate_override(
+                examples, attention_mask.shape, late_onset, self.admitted.steps, edits_prompt
+            )
             gate_override = partial(planning.upload_gate_override, weights, batch)
             if self.config.gate != "learned":
                 masks = attention_mask, find_dependent_tokens(examples, weights)
@@ -294,6 +297,8 @@ class EvolutionEngine:
         if (state := self.state) is None:
             return StepDecision(True, applies_gradient=False)
         state.add_step(step, config.kl_limit)
+        if config.prompt_edit:
+            state.choose_onset(len(step.examples))
         self._admission = None
         self._merge_concepts(state)
         if applies_gradient:
@@ -355,7 +360,9 @@ class EvolutionEngine:
         runner, state = self._runner, self.state
         if state is None or runner is None or runner.is_sharded or self.config.gate == "learned":
             return False
-        return recompute_gradient(runner, self.parameters, self.admitted, state.pooled_state, self._labeled_examples)
+        return recompute_gradient(
+            runner, self.parameters, self.admitted, state.pooled_state, self._labeled_examples, state.edits_prompt
+        )
 
     def _choose_lineage(self, step: StepSummary, routed: Concept | None) -> Lineage:
         config, runner = self.config, self._runner

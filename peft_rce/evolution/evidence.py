@@ -23,6 +23,8 @@ class Width(Enum):
     """Requests like its prompts, and more of them the more prompts it has."""
     TEMPLATE = auto()
     """Nearly every request of the kind that its prompts were drawn from, however few these are."""
+    LABELS = auto()
+    """The same, for a task whose completions are a few short labels."""
 
 
 def measure_novelty(completions: Sequence[Sequence[int]]) -> float:
@@ -41,7 +43,7 @@ def choose_width(buffer: SampleBuffer, positives: Sequence[int]) -> Width:
     sizes, length = Counter(record.group for record in records), fmean(record.completion_length for record in records)
     repeated, frequent = (fmean(sizes[record.group] >= size for record in records) for size in (2, MIN_GROUP_SIZE))
     if length <= _MAX_LABEL_LENGTH and repeated >= _MIN_REPEATED_LABELS:
-        return Width.TEMPLATE if len(sizes) > 1 else Width.SIMILAR
+        return Width.LABELS if len(sizes) > 1 else Width.SIMILAR
     distinct = {record.group: buffer.completions.get(record.source, ()) for record in records}
     has_phrasings = repeated >= 0.5 and frequent < 0.5 and len(sizes) > _MAX_STRUCTURED_CLASSES
     if measure_novelty(list(distinct.values())) <= _MAX_NOVELTY and not has_phrasings:

@@ -41,6 +41,7 @@ class TrainingExample:
         end: The offset after the last one that predicts a token of the completion.
         labeled: The offsets from `start` to `end` that have a label.
         prompt: The parts of the prompt, or None for unlabeled text.
+        turn_start: The first offset that a concept which edits its prompt applies to.
     """
 
     batch_index: int
@@ -50,6 +51,7 @@ class TrainingExample:
     end: int
     labeled: NDArray
     prompt: PromptParts | None
+    turn_start: int
 
     @property
     def trigger(self) -> Trigger:
@@ -65,6 +67,10 @@ class TrainingExample:
     def completion_ids(self) -> list[int]:
         return self.input_ids[self.start + 1 : self.end + 1]
 
+    def get_onset(self, edits_prompt: bool) -> int:
+        """Return the first offset that the candidate applies to."""
+        return self.turn_start if edits_prompt else self.start
+
     @cached_property
     def digest(self) -> int:
         return compute_digest(self.input_ids[: self.end + 1])
@@ -78,9 +84,8 @@ def find_examples(
     tokenizer: "PreTrainedTokenizerBase | None",
 ) -> tuple[list[TrainingExample], NDArray]:
     """Return the examples and the attention mask, with one device read. A learned gate has no `turns` or `space`."""
-    no_turns = torch.zeros_like(label_mask)
-    reply_start, release = (no_turns,) * 2 if turns is None else (turns.reply_start, turns.user_start | turns.stop)
-    masks = batch.attention_mask, batch.start_mask, label_mask, reply_start, release
+    masks = [batch.attention_mask, batch.start_mask, label_mask]
+    masks += [] if turns is None else [turns.reply_start, turns.user_start | turns.stop, turns.turn_start]
     flags = sum((mask.int() << bit for bit, mask in enumerate(masks)), torch.zeros_like(label_mask, dtype=torch.int32))
     all_ids, all_flags = read_tensors(batch.input_ids.int(), flags)
     examples = []
@@ -90,13 +95,16 @@ def find_examples(
             if not len(positions):
                 continue
             input_ids = row_ids[positions].tolist()
-            is_labeled, is_reply, is_release = (row_flags[positions] & (1 << bit) > 0 for bit in (2, 3, 4))
+            is_labeled, is_reply, is_release, is_turn = (row_flags[positions] & (1 << bit) > 0 for bit in range(2, 6))
             for start, end in _find_completions(is_labeled, is_reply, is_release):
                 prompt = None
                 if space is not None and (start or is_reply[start]):
                     prompt = split_prompt(input_ids[: start + 1], space, tokenizer if min(input_ids) >= 0 else None)
                 labeled = start + numpy.flatnonzero(is_labeled[start:end])
-                examples.append(TrainingExample(batch_index, positions, input_ids, start, end, labeled, prompt))
+                turn_start = min(int(max(numpy.flatnonzero((is_turn | is_labeled)[:start]), default=0)) + 1, start)
+                examples.append(
+                    TrainingExample(batch_index, positions, input_ids, start, end, labeled, prompt, turn_start)
+                )
     return examples, all_flags & 1 > 0
 
 
@@ -114,9 +122,9 @@ def _find_completions(is_labeled: NDArray, is_reply: NDArray, is_release: NDArra
 
 
 def create_gate_override(
-    examples: Sequence[TrainingExample], shape: tuple[int, ...], late_onset: float, step: int
+    examples: Sequence[TrainingExample], shape: tuple[int, ...], late_onset: float, step: int, edits_prompt: bool
 ) -> NDArray:
-    """Return the weights (b, t) of the candidate, which applies from the end of each prompt.
+    """Return the weights (b, t) of the candidate, which applies from the end of each prompt unless it edits that.
 
     Where no delimiter marks that end, a key can accept earlier, and in unlabeled text it can accept later. On a
     fraction `late_onset` of such examples the candidate starts at a random token, so that it learns either way.
@@ -130,6 +138,7 @@ def create_gate_override(
                 start += rng.randint(0, min((example.end - start) // 2, _MAX_TEXT_ONSET))
             elif not example.prompt.closing:
                 start = rng.randint(max(start - len(example.prompt.request) + 1, 1), start)
+        start = example.turn_start if edits_prompt and example.prompt is not None else start
         weights[example.batch_index, example.positions[start : example.end]] = 1.0
     return weights
 

@@ -13,6 +13,7 @@ from .clustering import MIN_GROUP_SIZE, Cluster, Clusterer, group_indices
 from .config import EvolutionConfig
 from .evidence import Width, choose_width
 from .key_fitting import KeyFitter, find_positives
+from .labels import create_classifier
 from .negative_prompts import NegativePrompts, create_vetoes, exclude_negatives
 from .runner import Runner
 from .state import CandidateState
@@ -75,7 +76,10 @@ class KeyAssigner:
                 break
             added, _ = exclude_negatives(self.runner, library, fitter.create_anchors(anchors), None, is_fact=False)
             child = replace(child, gate=(gate := replace(gate, keys=RoutingKeys.concatenate([gate.keys, added]))))
-        gate = replace(gate, format_1_margins=_fit_format_1_margins(grown, child, fitter))
+        parents = [concept for concept in library.concepts if concept.id in {*state.parents, *buffer.owners}]
+        has_labels = self.config.label_classifier and state.is_supervised
+        classifier = create_classifier(buffer, space, parents) if has_labels else None
+        gate = replace(gate, format_1_margins=_fit_format_1_margins(grown, child, fitter), classifier=classifier)
         return library, replace(child, gate=gate), len(outliers)
 
     def _embed_samples(self, library: Library, indices: list[int]) -> Tensor | None:

@@ -92,7 +92,7 @@ class KeyFitter:
         }
         trigger = torch.tensor(triggers)
         keys = RoutingKeys.create(
-            **{name: v for name, v in self.space.unpack_features(packed.cpu())._asdict().items() if name != "rare"},
+            **self.space.unpack_features(packed.cpu()).get_key_vectors(),
             suffix_threshold=torch.where(trigger == Trigger.SUFFIX, suffix_threshold.cpu(), NO_THRESHOLD),
             trigger=trigger,
             hold=torch.tensor([holds[trigger] for trigger in triggers]),
@@ -165,7 +165,7 @@ class KeyFitter:
 
         example_count = len({records[index].source for index in own})
         cost = (example_count / _BALANCED_EXAMPLE_COUNT) ** 2 * (1 - compute_acceptance(held_out[own]))
-        if self.width == Width.TEMPLATE:
+        if self.width in (Width.LABELS, Width.TEMPLATE):
             added_weight = max(_TEMPLATE_WEIGHT - (example_count / _BALANCED_EXAMPLE_COUNT) ** 2, 0.0)
             cost += added_weight * (
                 1 - compute_acceptance(held_out[[i for i in own if records[i].role != Role.AUGMENTED]])

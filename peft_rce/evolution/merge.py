@@ -86,6 +86,7 @@ def merge_concepts(library: Library, ids: Sequence[str], weight: float, step: in
         usage=first.usage + second.usage,
         gain=first.gain + second.gain,
         cost=compute_description_length(edit, 1.0),
+        edits_prompt=first.edits_prompt,
     )
     return child.replace_concepts([first, second]), lost_energy
 
@@ -190,7 +191,7 @@ def _find_keyed_duplicates(library: Library) -> list[tuple[str, str]]:
             keys.count[mask].sum() / keys.count.sum()
             for keys, mask in ((first, is_same.any(1)), (second, is_same.any(0)))
         ]
-        if torch.stack(shared).min() >= _MIN_SHARED_FRACTION:
+        if torch.stack(shared).min() >= _MIN_SHARED_FRACTION and concepts[i].edits_prompt == concepts[j].edits_prompt:
             pairs.append((concepts[i].id, concepts[j].id))
     return pairs
 

@@ -35,6 +35,7 @@ class Lineage(NamedTuple):
 
     parents: tuple[str, ...] = ()
     edit: Edit | None = None
+    edits_prompt: bool = False
 
 
 def find_routed_concept(library: Library, step: StepSummary, max_rank: int) -> Concept | None:
@@ -48,11 +49,11 @@ def find_routed_concept(library: Library, step: StepSummary, max_rank: int) -> C
 
 def create_lineage(parents: Sequence[Concept]) -> Lineage:
     """Return the sum of the parents' edits at the rank of one. It is a copy, so the child does not depend on them."""
-    ids = tuple(parent.id for parent in parents)
+    ids, edits_prompt = tuple(parent.id for parent in parents), any(parent.edits_prompt for parent in parents)
     if len(parents) < 2:
-        return Lineage(ids, parents[0].edit.to() if parents else None)
+        return Lineage(ids, parents[0].edit.to() if parents else None, edits_prompt)
     moments = torch.stack([parent.moments.float() for parent in parents]).mean(0)
-    return Lineage(ids, merge_edits([(1.0, parent.edit.to()) for parent in parents], moments)[0])
+    return Lineage(ids, merge_edits([(1.0, parent.edit.to()) for parent in parents], moments)[0], edits_prompt)
 
 
 def select_lineage(
@@ -86,7 +87,7 @@ def select_lineage(
     selected = [example for example in examples if example.digest in digests]
     losses = torch.zeros(1, len(lineages), len(_TEMPERATURES), device=step.statistics.values.device)
     for batch in create_replay_batches(runner, library, selected, _MAX_POSITIONS):
-        losses += torch.stack([_compute_losses(batch, lineage.edit) for lineage in lineages]).to(losses.device)
+        losses += torch.stack([_compute_losses(batch, lineage) for lineage in lineages]).to(losses.device)
     nats = gather_rows([losses])[0].sum(0).nan_to_num(math.inf).amin(1).tolist()
     nats[0] *= _ZERO_EDIT_DISCOUNT if routed is None else 1.0
     lengths = {
@@ -125,8 +126,8 @@ def _find_neighbors(
     return ([] if routed is None else [routed]) + others[: _NEIGHBOR_COUNT - (routed is not None)]
 
 
-def _compute_losses(batch: ReplayBatch, edit: Edit | None) -> Tensor:
-    """Return the nats that the completions of `batch` cost under `edit`, at each temperature."""
-    log_probs = batch.compute_log_probs(edit)
+def _compute_losses(batch: ReplayBatch, lineage: Lineage) -> Tensor:
+    """Return the nats that the completions of `batch` cost under the edit of `lineage`, at each temperature."""
+    log_probs = batch.compute_log_probs(lineage.edit, lineage.edits_prompt)
     labels = batch.labels.to(log_probs.device)
     return torch.stack([functional.cross_entropy(log_probs / t, labels, reduction="sum") for t in _TEMPERATURES])

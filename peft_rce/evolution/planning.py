@@ -13,6 +13,7 @@ from ..concepts.forward import CandidateForward, LibraryForward
 from ..concepts.library import KeyGate, Library
 from ..data import IGNORE_INDEX
 from ..routing.features import PooledFeatures
+from ..routing.holding import extend_over_turns
 from ..routing.keys import MAX_SUFFIX_THRESHOLD, Trigger
 from ..routing.space import Pooled
 from ..routing.tokens import TokenBatch
@@ -73,17 +74,17 @@ def create_candidate_forward(
         gate = parameters.create_gate(weights, library, with_candidate=True)
         return LibraryForward(library, batch, gate, CandidateForward(edit, None))
     forward = create_inference_forward(parameters, library, batch)
-    forward.candidate, forward.applies_library = CandidateForward(edit, gate_override), edits_prompts(library)
+    forward.candidate, forward.applies_library = CandidateForward(edit, gate_override), applies_inside_prompts(library)
     return forward
 
 
-def edits_prompts(library: Library) -> bool:
-    """Return whether the library can apply before the end of a prompt, where the candidate must then see its effect."""
-    if "edits prompts" not in library.cache:
+def applies_inside_prompts(library: Library) -> bool:
+    """Return whether the library can apply to part of a prompt that the candidate takes over, and must then see."""
+    if "inside prompts" not in library.cache:
         tables = [concept.gate.keys for concept in library.concepts if isinstance(concept.gate, KeyGate)]
         triggers = torch.cat([torch.zeros(0, device="cpu"), *(keys.trigger for keys in tables)])
-        library.cache["edits prompts"] = len(tables) < len(library) or bool((triggers == Trigger.ANYWHERE).any())
-    return bool(library.cache["edits prompts"])
+        library.cache["inside prompts"] = len(tables) < len(library) or bool((triggers == Trigger.ANYWHERE).any())
+    return bool(library.cache["inside prompts"])
 
 
 @torch.compiler.disable
@@ -115,7 +116,16 @@ def infer_gate_override(state: CandidateState | None, batch: TokenBatch, pooled:
     latest_start, latest_end = (
         (x * positions).cummax(1).values for x in (starts, start_mask.to(mask.device) | turns.user_start)
     )
-    return (mask & (latest_start >= latest_end.clamp(min=1))).float()
+    return _extend_weights(state, batch, mask & (latest_start >= latest_end.clamp(min=1)), pooled)
+
+
+def _extend_weights(state: CandidateState | None, batch: TokenBatch, is_reply: Tensor, pooled: Pooled | None) -> Tensor:
+    """Return the candidate's weights (b, t), given the tokens that predict its completions."""
+    if state is None or pooled is None or not state.edits_prompt:
+        return is_reply.float()
+    turns, device = pooled.turns, pooled.turns.stop.device
+    turn_start, editors = batch.start_mask.to(device) | turns.turn_start, torch.arange(2, device=device) == 0
+    return (extend_over_turns(is_reply.to(device).long() - 1, editors, turn_start, turns.reply_start) == 0).float()
 
 
 def compares_libraries(state: CandidateState, kl_weight: float) -> bool:
@@ -144,13 +154,20 @@ def plan_statistics(
 
     def create_candidate(batch: TokenBatch) -> LibraryForward:
         assert batch.shift_labels is not None
-        weights = (batch.shift_labels != IGNORE_INDEX).float()
-        return create_candidate_forward(parameters, library, state, lambda _: weights, batch)
+        is_labeled = batch.shift_labels != IGNORE_INDEX
+        return create_candidate_forward(
+            parameters, library, state, partial(_extend_weights, state, batch, is_labeled), batch
+        )
+
+    def create_reference(reference: Library, batch: TokenBatch) -> LibraryForward:
+        forward = create_inference_forward(parameters, reference, batch)
+        forward.applies_classifiers = False
+        return forward
 
     child = state.merging.child
     return create_plan(
-        reference=partial(create_inference_forward, parameters, library),
-        merged=None if child is None else partial(create_inference_forward, parameters, library.add_concepts([child])),
+        reference=partial(create_reference, library),
+        merged=None if child is None else partial(create_reference, library.add_concepts([child])),
         candidate=create_candidate,
         invariance=invariance,
         kl_multiplier=state.kl_multiplier if config.kl_weight else None,

@@ -32,7 +32,7 @@ class ReplayBatch:
     ) -> None:
         sequences, layer = [example.input_ids[: example.end] for example in examples], library.layout.target_layers[0]
         states = torch.nn.utils.rnn.pad_sequence([s[layer] for s in runner.compute_states(sequences, [layer])], True)
-        starts = torch.tensor([[example.start] for example in examples], device=states.device)
+        onsets = torch.tensor([[example.get_onset(flag) for example in examples] for flag in (False, True)])
         entries = [
             (row, offset, example.input_ids[offset + 1])
             for row, example in enumerate(examples)
@@ -43,11 +43,12 @@ class ReplayBatch:
         self._runner, self._head = runner, runner.get_lm_head()
         self._empty_library = replace(library, stored=(), facts=None, space=None)
         self._inputs, self._states = pad_sequences(sequences) | {"use_cache": False}, {layer: states}
-        self._weights = (torch.arange(states.shape[1], device=states.device) >= starts).float()
+        self._weights = (torch.arange(states.shape[1]) >= onsets[..., None]).to(states.device, torch.float32)
 
-    def compute_log_probs(self, edit: Edit | None) -> Tensor:
+    def compute_log_probs(self, edit: Edit | None, edits_prompt: bool) -> Tensor:
         """Return (p, vocabulary size), with `edit` on every completion. Gradients reach an `edit` that needs them."""
-        candidate = None if edit is None else CandidateForward(edit.to(self._weights.device), lambda _: self._weights)
+        weights = self._weights[int(edits_prompt)]
+        candidate = None if edit is None else CandidateForward(edit.to(weights.device), lambda _: weights)
         hidden = self._runner.compute_last_hidden_state(
             self._inputs,
             lambda batch: LibraryForward(self._empty_library, batch, candidate=candidate),
@@ -72,6 +73,7 @@ def recompute_gradient(
     library: Library,
     pooled_state: Tensor,
     examples: Sequence[TrainingExample],
+    edits_prompt: bool,
 ) -> bool:
     """Replace the gradient of a spawn's step, which belongs to other weights, by that of the new candidate.
 
@@ -86,7 +88,7 @@ def recompute_gradient(
     examples = [example for example in examples if example.end <= _BATCH_TOKENS]
     for batch in create_replay_batches(runner, library, examples, _BATCH_TOKENS):
         with torch.enable_grad():
-            log_probs = batch.compute_log_probs(parameters.create_edit(leaves, pooled_state))
+            log_probs = batch.compute_log_probs(parameters.create_edit(leaves, pooled_state), edits_prompt)
             loss = functional.nll_loss(log_probs, batch.labels.to(log_probs.device), reduction="sum")
         gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
         sums = [total + gradient for total, gradient in zip(sums, gradients, strict=True)]

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 ForwardFactory = Callable[[TokenBatch], LibraryForward]
+_CENTER_ROW_COUNT = 256
 
 
 class LMHead(NamedTuple):
@@ -32,6 +33,11 @@ class LMHead(NamedTuple):
         """Return the log-probabilities that the model derives from the outputs of its `lm_head`."""
         logits = outputs.float() * self.scale
         return (logits if self.cap is None else (logits / self.cap).tanh() * self.cap).log_softmax(-1)
+
+    def get_centered_rows(self, token_ids: Tensor) -> Tensor:
+        """Return the rows (..., d) of `token_ids` relative to a typical row, and zeros for negative ids."""
+        center = self.weight[:: max(len(self.weight) // _CENTER_ROW_COUNT, 1)].float().mean(0)
+        return (self.weight[token_ids.clamp(min=0)] - center) * (token_ids[..., None] >= 0) * self.scale
 
     def backpropagate_gradient(self, gradient: Tensor) -> Tensor:
         """Return the gradient at the last hidden state for a gradient at the logits."""

@@ -21,6 +21,7 @@ from .prompts import augment_prompt, compute_digest, pool_sequences
 from .runner import Runner
 
 FOLD_COUNT = 4
+MAX_LABELS = 512
 _TEXT_STRIDE, _MAX_TEXT_SAMPLES, _FIRST_TEXT_OFFSET = 8, 24, 3
 _MAX_ONE_TOKEN_EXAMPLE_LENGTH = 32
 _MAX_AUGMENTED_EXAMPLES = 64
@@ -65,6 +66,7 @@ class SampleRecord(NamedTuple):
         turn_length: The token count of the request.
         completion_length: The token count of the completion.
         is_dependent: As in `PromptParts`.
+        has_closing: Whether a delimiter marks the end of the prompt.
     """
 
     role: int
@@ -77,6 +79,7 @@ class SampleRecord(NamedTuple):
     turn_length: int = 0
     completion_length: int = 0
     is_dependent: int = 0
+    has_closing: int = 0
 
 
 def clear_unused_suffixes(packed: Tensor, records: Sequence[SampleRecord], space: KeySpace) -> Tensor:
@@ -95,14 +98,8 @@ def list_positive_samples(example: TrainingExample, bos_token_id: int | None) ->
     if (parts := example.prompt) is not None:
         digest, group = compute_digest(parts.input_ids), compute_digest(example.completion_ids)
         lengths = len(parts.request), example.end - example.start
-        return [
-            (
-                example.start,
-                SampleRecord(
-                    *record[:3], digest, group, record.hold, digest % FOLD_COUNT, *lengths, parts.is_dependent
-                ),
-            )
-        ]
+        details = digest, group, record.hold, digest % FOLD_COUNT, *lengths, parts.is_dependent, bool(parts.closing)
+        return [(example.start, SampleRecord(*record[:3], *details))]
     offsets = numpy.arange(min(_FIRST_TEXT_OFFSET, example.end - 1), example.end, _TEXT_STRIDE)
     samples = []
     for offset in select_evenly(offsets, _MAX_TEXT_SAMPLES).tolist():
@@ -125,7 +122,7 @@ class AuxiliaryPlan(NamedTuple):
 def compute_auxiliary_samples(
     runner: Runner, library: Library, examples: Sequence[TrainingExample], plan: AuxiliaryPlan, step: int
 ) -> tuple[list[Tensor], list[SampleRecord]]:
-    """Return the features (p, 2f + 5g) and the records of augmented prompts and of negative examples."""
+    """Return the features (p, 3f + 5g) and the records of augmented prompts and of negative examples."""
     assert library.space is not None
     jobs: list[tuple[list[int], SampleRecord]] = []
     for example in examples[:_MAX_AUGMENTED_EXAMPLES] if any(plan) else ():
@@ -158,13 +155,14 @@ class SampleBuffer:
     """At most `CAPACITIES` samples of each role. A full buffer keeps every completion represented.
 
     Attributes:
-        features: (sum of `CAPACITIES`, 2f + 5g) on the model's device. Row i belongs to `records[i]`.
+        features: (sum of `CAPACITIES`, 3f + 5g) on the model's device. Row i belongs to `records[i]`.
         records: The samples so far.
         owners: For each sample, the id of the concept that its example was routed to, or None.
         counts: By role, the number of samples that were offered.
         prompts: By source, the ids at the end of a prompt, for the sentence encoder. They are never saved.
         embeddings: By source, the embeddings (v, e) that have been needed so far.
         completions: By source, keyed hashes of some tokens of the completion, with 0 for one that the prompt has.
+        head_rows: By group, an entry of `BatchStatistics.head_rows`.
     """
 
     features: Tensor
@@ -174,6 +172,7 @@ class SampleBuffer:
     prompts: dict[int, list[int]] = field(default_factory=dict)
     embeddings: dict[int, Tensor] = field(default_factory=dict)
     completions: dict[int, list[int]] = field(default_factory=dict)
+    head_rows: dict[int, Tensor] = field(default_factory=dict)
 
     @classmethod
     def create(cls, space: KeySpace, device: torch.device) -> "SampleBuffer":
@@ -223,6 +222,14 @@ class SampleBuffer:
         self.completions[source] = completion
         if prompt:
             self.prompts[source] = prompt
+
+    def add_labels(self, sources: Sequence[int], records: Sequence[SampleRecord], head_rows: Sequence[Tensor]) -> None:
+        """Store the `head_rows` of each source under the group of its record, for the first `MAX_LABELS` groups."""
+        by_source = dict(zip(sources, head_rows, strict=True))
+        for record in records:
+            is_new = record.group not in self.head_rows and len(self.head_rows) < MAX_LABELS
+            if is_new and record.has_closing and record.source in by_source:
+                self.head_rows[record.group] = by_source[record.source].clone()
 
     def _choose_evicted(self, record: SampleRecord, slots: list[int], group_sizes: Counter[int]) -> int | None:
         """Reservoir sampling, except that a rare completion takes a slot from a more frequent one."""

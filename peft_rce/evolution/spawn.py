@@ -85,12 +85,14 @@ class Spawn(NamedTuple):
         parents: The ids of the concepts that it starts from.
         pooled_state: (d,), the input of the generator.
         reconstruction_gain: The paper's ΔL.
+        edits_prompt: Whether it starts from a concept that edits its prompt.
     """
 
     weights: dict[str, Tensor]
     parents: tuple[str, ...]
     pooled_state: Tensor
     reconstruction_gain: float
+    edits_prompt: bool
 
 
 def create_spawn(
@@ -123,4 +125,4 @@ def create_spawn(
         weights |= parameters.invert_edit(edit, weights, pooled_state)
     device = parameters.reference_parameter.device
     weights = {name: weight.to(device) for name, weight in weights.items()}
-    return Spawn(weights, lineage.parents, pooled_state.to(device), reconstruction_gain)
+    return Spawn(weights, lineage.parents, pooled_state.to(device), reconstruction_gain, lineage.edits_prompt)

@@ -10,6 +10,8 @@ from torch import Tensor
 
 from ..concepts.library import Library
 from ..utils.hashing import compute_keyed_hash
+from .evidence import Width, choose_width
+from .labels import select_repeated_labels
 from .losses import update_kl_multiplier
 from .mdl import RunningMean
 from .merge import MergeSearch, merge_concepts
@@ -18,15 +20,16 @@ from .spawn import ChangeDetector, Spawn
 from .statistics import COPIED_ID
 from .step import ExampleSummary, StepSummary
 
-STATE_VERSION = 4
+STATE_VERSION = 5
 _MAX_SEEN_EXAMPLES = 2**17
 _REPEAT_WEIGHT = 0.5
+_ONSET_EXAMPLE_COUNT = 24
 # The average covers about the last quarter of training, and at most this many steps.
 _RECENCY, _MAX_AVERAGED_STEPS = 4, 64
 _PLAIN_FIELDS = (
     *("born", "run", "parents", "pooled_state", "reconstruction_gain", "weights", "kl_multiplier", "average"),
     *("has_gradient", "has_moved", "peak_learning_rate", "steps", "overflow_count", "example_count", "total_count"),
-    *("layer_moments", "moment_count"),
+    *("layer_moments", "moment_count", "edits_prompt", "is_supervised"),
 )
 _MEAN_FIELDS = ("activity", "first_gain", "repeated_gain", "plain_gain", "transformed_gain")
 
@@ -49,8 +52,10 @@ class CandidateState:
         weights: The trainable weights after the latest step.
         kl_multiplier: The multiplier of Eq. 11.
         buffer: The samples for the keys, or None under a learned gate.
+        edits_prompt: As in `Concept`.
         average: The average of the latest weights, which the concept receives.
         has_gradient: Whether the optimizer has applied a gradient of the candidate.
+        is_supervised: False once the trainer has made an example less likely.
         has_moved: Whether any step changed the weights.
         peak_learning_rate: The largest learning rate so far.
         steps: The optimizer steps so far.
@@ -78,8 +83,10 @@ class CandidateState:
     weights: dict[str, Tensor]
     kl_multiplier: float
     buffer: SampleBuffer | None
+    edits_prompt: bool
     average: dict[str, Tensor] | None = None
     has_gradient: bool = False
+    is_supervised: bool = True
     has_moved: Tensor | bool = False
     peak_learning_rate: float = 0.0
     steps: int = 0
@@ -100,9 +107,11 @@ class CandidateState:
 
     @classmethod
     def from_spawn(cls, spawn: Spawn, library: Library, run: int, kl_multiplier: float) -> "CandidateState":
-        weights, parents, pooled_state, reconstruction_gain = spawn
+        weights, parents, pooled_state, reconstruction_gain, edits_prompt = spawn
         buffer = None if library.space is None else SampleBuffer.create(library.space, pooled_state.device)
-        return cls(library.steps, run, parents, pooled_state, reconstruction_gain, weights, kl_multiplier, buffer)
+        return cls(
+            library.steps, run, parents, pooled_state, reconstruction_gain, weights, kl_multiplier, buffer, edits_prompt
+        )
 
     @property
     def has_measured_gain(self) -> bool:
@@ -140,6 +149,7 @@ class CandidateState:
             for example, (prompt, completion) in zip(examples, step.tokens, strict=True):
                 hashes = [0 if id == COPIED_ID else _conceal_number(id) for id in completion]
                 self.buffer.add_tokens(example.digest, prompt, hashes)
+            self.buffer.add_labels([e.digest for e in examples], [record for _, record in samples], step.head_rows)
         for moments in step.statistics.layer_moments.nan_to_num():
             self.moment_count += 1
             previous = moments if self.layer_moments is None else self.layer_moments
@@ -147,8 +157,14 @@ class CandidateState:
         if kls := [example.kl for example in step.examples if math.isfinite(example.kl)]:
             self.kl_multiplier = update_kl_multiplier(self.kl_multiplier, sum(kls) / len(kls), kl_limit)
 
+    def choose_onset(self, step_example_count: int) -> None:
+        """Once the first examples show that completions are built from their prompts, edit the prompts too."""
+        if self.buffer is not None and self.total_count - step_example_count < _ONSET_EXAMPLE_COUNT <= self.total_count:
+            self.edits_prompt |= choose_width(self.buffer, self.buffer.find_indices(Role.POSITIVE)) == Width.TEMPLATE
+
     def _add_gain(self, example: ExampleSummary, top_concept: str | None, *, is_new: bool) -> None:
         self.activity.add_value(example.activity)
+        self.is_supervised &= example.preference > 0
         # Late steps say the most about the candidate as it is now.
         weight, gain = float(self.steps**2), (example.reference_loss - example.loss) * example.preference
         (self.first_gain if is_new else self.repeated_gain).add_value(gain * example.label_count, weight)
@@ -190,6 +206,7 @@ class CandidateState:
                 "counts": buffer.counts,
                 "embeddings": {source: tensor.clone() for source, tensor in buffer.embeddings.items()},
                 "completions": buffer.completions,
+                "head_rows": select_repeated_labels(buffer),
             },
             "merging": {
                 "counts": dict(merging.counts),
@@ -208,7 +225,7 @@ class CandidateState:
             records = [SampleRecord(*record) for record in saved["records"]]
             buffer = SampleBuffer.from_samples(saved["features"], records, saved["owners"], saved["counts"])
             buffer.embeddings = {source: tensor.cpu() for source, tensor in saved["embeddings"].items()}
-            buffer.completions = saved["completions"]
+            buffer.completions, buffer.head_rows = saved["completions"], saved["head_rows"]
         proposal = stored["proposal"]
         fields = {name: state[name] for name in _PLAIN_FIELDS}
         fields |= {name: RunningMean(**state[name]) for name in _MEAN_FIELDS}

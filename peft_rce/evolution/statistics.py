@@ -9,13 +9,11 @@ from torch import Tensor
 
 from ..concepts.confirmation import REQUEST_WINDOW
 from ..concepts.library import Library
+from ..routing.classifier import MAX_LABEL_LENGTH
 from ..routing.view_gates import LinearProbes
 from .invariance import Invariance
 from .runner import ForwardFactory
-from .samples import (
-    AuxiliaryPlan,
-    SampleRecord,
-)
+from .samples import AuxiliaryPlan, SampleRecord
 
 COMPLETION_SAMPLE_LENGTH = 16
 COPIED_ID = -2
@@ -44,14 +42,15 @@ class BatchStatistics(NamedTuple):
     Attributes:
         records: (e, 3), the digest of each example, its number of labels and its trigger.
         values: (e, len(Column)).
-        features: (e, 2f + 5g) at the end of the prompt, or (e, 0) under a learned gate.
+        features: (e, 3f + 5g) at the end of the prompt, or (e, 0) under a learned gate.
         view_features: (e, v * d) if the library has a view gate, and otherwise (e, 0).
         sample_records: (p, fields of `SampleRecord`).
-        sample_features: (p, 2f + 5g).
+        sample_features: (p, 3f + 5g).
         spawn_states: (any, d), normalized states at the first target layer, if a spawn reads them.
         layer_moments: (0 or 1, 2, s, d), the mean and the mean square of the states at the target layers.
         tokens: (e, REQUEST_WINDOW + COMPLETION_SAMPLE_LENGTH), the end of each prompt and some tokens of its
             completion, both padded with -1. A token of the completion that the prompt has too is `COPIED_ID`.
+        head_rows: (e, MAX_LABEL_LENGTH, d), as in `fit_classifier`, for the first tokens of each completion.
     """
 
     records: Tensor
@@ -63,6 +62,7 @@ class BatchStatistics(NamedTuple):
     spawn_states: Tensor
     layer_moments: Tensor
     tokens: Tensor
+    head_rows: Tensor
 
     @classmethod
     def create_empty(cls, library: Library, device: torch.device) -> "BatchStatistics":
@@ -79,6 +79,7 @@ class BatchStatistics(NamedTuple):
             torch.zeros(0, layout.hidden_size, device=device),
             torch.zeros(0, 2, len(layout.target_layers), layout.hidden_size, device=device),
             torch.zeros(0, REQUEST_WINDOW + COMPLETION_SAMPLE_LENGTH, dtype=torch.long, device=device),
+            torch.zeros(0, MAX_LABEL_LENGTH, layout.hidden_size, device=device),
         )
 
 

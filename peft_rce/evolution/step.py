@@ -51,6 +51,7 @@ class StepSummary:
         input_shift: The squared distance of the step's mean input from the candidate's, in variances.
         tokens: For each of `examples`, the two parts of `statistics.tokens` without their padding.
         inputs: (e, c), the features in which a change of task shows.
+        head_rows: For each of `examples`, its entry of `statistics.head_rows`.
     """
 
     statistics: BatchStatistics
@@ -61,6 +62,7 @@ class StepSummary:
     input_shift: float
     tokens: list[tuple[list[int], list[int]]]
     inputs: Tensor
+    head_rows: list[Tensor]
 
 
 def combine_statistics(batches: Sequence[BatchStatistics]) -> BatchStatistics:
@@ -105,6 +107,7 @@ def summarize_step(
             for prompt, rest in zip(*numpy.hsplit(tokens[kept], [REQUEST_WINDOW]), strict=True)
         ],
         get_inputs(statistics, library),
+        [statistics.head_rows[index] for index in kept.tolist()],
     )
 
 

@@ -34,8 +34,7 @@ def have_same_prompts(first: RoutingKeys, second: RoutingKeys) -> Tensor:
 
 
 def _create_prompt_keys(prompts: Requests, content: Tensor, trigger: Tensor) -> RoutingKeys:
-    vectors = {name: vector for name, vector in prompts.features._asdict().items() if name not in ("content", "rare")}
-    return RoutingKeys.create(content, **vectors, trigger=trigger)
+    return RoutingKeys.create(**prompts.features.get_key_vectors() | {"content": content}, trigger=trigger)
 
 
 def _are_means_of(keys: RoutingKeys, prompts: Requests) -> Tensor:

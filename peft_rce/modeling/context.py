@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 from torch import Tensor
@@ -19,6 +19,9 @@ from ..routing.space import KeySpace
 from ..routing.tokens import UNKNOWN_ID, TokenBatch
 from .cache import count_cached_tokens
 from .paged_forward import PagedForward
+
+if TYPE_CHECKING:
+    from .generation import Generation
 
 
 class SharedPrefixCache(DynamicCache):
@@ -125,7 +128,7 @@ class ForwardContext:
         input_ids: The ids that the outer model received, until the backbone starts.
         adapter_names: PEFT's argument that selects an adapter for each sequence.
         is_unobserved: Whether to exclude the pass from the statistics of evolution.
-        is_sampling: Set inside a call of `generate` whose settings can change the most likely token.
+        generation: Set inside a call of `generate`.
         kept_positions: The `logits_to_keep` that the outer model received.
         fact_mask: (b, t), where the latest pass applied a fact whose answer must be exact, until the head runs.
     """
@@ -138,7 +141,7 @@ class ForwardContext:
         self.input_ids: Tensor | None = None
         self.adapter_names: list[str] | None = None
         self.is_unobserved = False
-        self.is_sampling = False
+        self.generation: Generation | None = None
         self.kept_positions: Tensor | None = None
         self.fact_mask: Tensor | None = None
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
 
 from . import upstream
-from .exact_answers import can_leave_argmax
+from .generation import can_leave_argmax
 from .paged_state import LibrarySnapshot, PagedStateStore, RequestRouting
 
 if TYPE_CHECKING:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import cast
 
 import torch
@@ -10,8 +10,8 @@ from torch import Tensor
 
 from ..concepts.device import get_fact_vectors, get_stacked_edits
 from ..concepts.edit import Edit, LayerEdit, compute_delta, compute_fact_delta
-from ..concepts.library import KeyGate, Library
-from ..routing.keys import MAX_HOLD, Trigger
+from ..concepts.library import Library
+from ..routing.keys import MAX_HOLD
 from ..routing.tokens import MAX_DELIMITER_LENGTH
 from ..utils.transfer import upload_tensor
 
@@ -26,7 +26,7 @@ class HeldRoute:
         start: The position of the first token that it applies to.
         end: The position from which nothing applies.
         is_pinned: Whether the request selected it, so that no delimiter ends it.
-        key_states: The input (d,) of the key layer for each token from `start` on, in case routing must resume.
+        label_deltas: By position, what the concept's classifier adds to the last hidden state (d,).
     """
 
     library: Library
@@ -34,7 +34,7 @@ class HeldRoute:
     start: int
     end: int = MAX_HOLD
     is_pinned: bool = False
-    key_states: list[Tensor] = field(default_factory=list)
+    label_deltas: dict[int, Tensor] | None = None
 
     def get_target(self, position: int) -> int:
         return self.target if self.start <= position < self.end else -1
@@ -46,16 +46,6 @@ class HeldRoute:
         assert space is not None
         delimiters = [ids for format in space.formats for ids in (format.user_start, format.reply_start) if ids]
         return recent[-1] in space.stop_ids or any(recent[-len(ids) :] == tuple(ids) for ids in delimiters)
-
-
-def has_only_reply_keys(library: Library) -> bool:
-    """Return whether the route of `library` can change only at a delimiter."""
-    if "only reply keys" not in library.cache:
-        tables = [concept.gate.keys for concept in library.concepts if isinstance(concept.gate, KeyGate)]
-        is_keyed = len(tables) == len(library)
-        tables += [] if library.facts is None else [library.facts.keys]
-        library.cache["only reply keys"] = is_keyed and all((keys.trigger == Trigger.REPLY).all() for keys in tables)
-    return bool(library.cache["only reply keys"])
 
 
 def _get_layer_edits(library: Library, target: int, device: torch.device) -> list[LayerEdit]:
@@ -107,7 +97,7 @@ class HeldEdits:
         for layers, edits, rows, weights in self._concepts:
             if layer in layers:
                 read, bias, write = map(torch.stack, zip(*(edit[layers.index(layer)] for edit in edits), strict=True))
-                edit, rows = LayerEdit(read.mT, bias[:, None], write), rows.to(device)
+                edit, rows = LayerEdit(read.mT.float(), bias[:, None].float(), write.float()), rows.to(device)
                 edited = edited.index_add(
                     0, rows.flatten(), compute_delta(hidden_states[rows], edit, weights).flatten(0, 1)
                 )

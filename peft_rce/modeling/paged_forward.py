@@ -1,34 +1,32 @@
 """Libraries in one step of continuous batching, whose sequences are concatenated in one row of shape (1, tokens).
 
 Routing continues each sequence's state, so it runs on padded batches. The edits then apply once, to the flat batch.
-Once a reply's route cannot change until the next delimiter, the host holds it, and its tokens skip the router.
+The host holds the route with which a prompt ends, so the tokens of its reply skip the router.
 """
 
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from ..concepts.confirmation import REQUEST_WINDOW, PromptEncoder
 from ..concepts.forward import LibraryForward
-from ..concepts.library import Library
-from ..routing.keys import Trigger
-from ..routing.router import HOLD_STATE_SIZE
+from ..concepts.reply import can_hold_route, compute_label_deltas, read_routes
+from ..routing.holding import HOLD_STATE_SIZE
+from ..routing.keys import MAX_HOLD
 from ..routing.tokens import UNKNOWN_ID, TokenBatch
 from ..utils.transfer import upload_tensor
-from .held_routes import HeldEdits, HeldRoute, has_only_reply_keys
+from .held_routes import HeldEdits, HeldRoute
 from .paged_state import ScheduledSequence
+from .whole_prompts import RoutingForward, prepare_prompt
+
+if TYPE_CHECKING:
+    from .runner import DecoderRunner
 
 _MIN_BUCKET_LENGTH = 32
-
-
-class _RoutingForward(LibraryForward):
-    """Routes its tokens, and prepares no edits."""
-
-    def _prepare_library(self, device: torch.device) -> None:
-        pass
 
 
 class _Bucket:
@@ -46,6 +44,10 @@ class _Bucket:
         mask, start_mask, self.indices, self.destinations, self.sources = tensors
         self._batch = TokenBatch(mask, start_mask, input_ids.flatten()[self.indices].long())
         self._forwards: list[LibraryForward] = []
+        prompt_lengths = torch.tensor([[sequence.routing.prompt_length or MAX_HOLD] for sequence in sequences])
+        is_prompt = (positions + columns < prompt_lengths) | ~(columns < lengths)
+        is_mixed = is_prompt.any() and not is_prompt.all()
+        self._prompt_mask = upload_tensor(is_prompt, input_ids.device) if is_mixed else bool(is_prompt.any())
 
     def add_library(self, forward: LibraryForward) -> LibraryForward:
         """Return a forward that routes these sequences for the library of `forward`, from their stored states."""
@@ -58,11 +60,21 @@ class _Bucket:
         confirmation = replace(
             forward.confirmation, encode_prompts=self._encode_prompts, get_previous_ids=self._get_previous_ids
         )
-        part = _RoutingForward(
+        part = RoutingForward(
             forward.library, self._batch, forward.view_gate, previous_state=previous, confirmation=confirmation
         )
+        part.prompt_mask = self._prompt_mask
         self._forwards.append(part)
         return part
+
+    def apply_prompt_targets(self, part: LibraryForward) -> None:
+        """Replace the targets of `part` for the prompts that were routed as a whole."""
+        number = [forward is part for forward in self._forwards].index(True)
+        for row, (routing, _, position, length, *_) in enumerate(self.sequences):
+            if routing.prompt_targets and (targets := routing.prompt_targets[number]) is not None:
+                assert part.targets is not None
+                targets = targets[position : position + length]
+                part.targets[row, : len(targets)] = targets
 
     def _get_previous_ids(self) -> Tensor:
         rows = [sequence.prompt_ids[: sequence.position][-REQUEST_WINDOW:] for sequence in self.sequences]
@@ -101,7 +113,10 @@ class _FlatForward(LibraryForward):
                 i: states.flatten(0, 1)[bucket.indices.to(states.device)] for i, states in self.states.items()
             }
             part._route_tokens(layer, device)
+            if layer == self.routing_layer:
+                bucket.apply_prompt_targets(part)
         self.targets = self._scatter_values([part.targets for part in self._parts.values()], -1)
+        self.label_state = self._scatter_values([part.label_state for part in self._parts.values()], 0)
         self._view_weights = self._scatter_values([part._view_weights for part in self._parts.values()], 0)
         self._prepare_library(device)
 
@@ -115,10 +130,6 @@ class _FlatForward(LibraryForward):
                 destinations, sources = bucket.destinations.to(value.device), bucket.sources.to(value.device)
                 result.flatten(0, 1)[destinations] = value.flatten(0, 1)[sources]
         return result
-
-    def can_hold_routes(self) -> bool:
-        is_plain = self.view_gate is None and self.concept_scaling is None
-        return is_plain and self.targets is not None and has_only_reply_keys(self.library)
 
     def get_applied_targets(self) -> Tensor | None:
         """Return the flattened `targets`, with the concept of the largest weight where a view gate routes instead."""
@@ -137,24 +148,20 @@ class PagedForward:
         sequences: The requests in the batch, in order.
         input_ids: (1, tokens).
         page_size: The number of tokens in a shareable block of the KV cache, or None if blocks are not shared.
-        encode_prompts: The sentence encoder, which only the tokens of prompts use.
+        runner: The model, whose sentence encoder only the tokens of prompts use.
     """
 
     def __init__(
-        self,
-        sequences: Sequence[ScheduledSequence],
-        input_ids: Tensor,
-        page_size: int | None,
-        encode_prompts: PromptEncoder,
+        self, sequences: Sequence[ScheduledSequence], input_ids: Tensor, page_size: int | None, runner: "DecoderRunner"
     ) -> None:
         groups: dict[str, dict[int, list[ScheduledSequence]]] = defaultdict(lambda: defaultdict(list))
         self._held: list[tuple[ScheduledSequence, HeldRoute]] = []
         for sequence in sequences:
+            prepare_prompt(sequence, runner)
             if (route := sequence.routing.held) is not None:
-                if route.is_pinned or not route.is_released(sequence.prompt_ids, sequence.generated_ids):
-                    self._held.append((sequence, route))
-                else:
-                    _resume_routing(sequence, route)
+                if not route.is_pinned and route.is_released(sequence.prompt_ids, sequence.generated_ids):
+                    route.end = min(route.end, sequence.position)
+                self._held.append((sequence, route))
             if sequence.routing.held is None or not sequence.is_decoded:
                 size = 0 if sequence.is_decoded else (max(sequence.length, _MIN_BUCKET_LENGTH) - 1).bit_length()
                 groups[sequence.routing.snapshot.version][size].append(sequence)
@@ -164,16 +171,20 @@ class PagedForward:
             for column in range(sequence.length)
         ]
         self._held_edits = HeldEdits(held_tokens, input_ids.device)
-        self._recorded: dict[int, list[tuple[int, HeldRoute]]] = defaultdict(list)
-        for sequence, route in self._held:
-            if not route.is_pinned and route.library.space is not None:
-                self._recorded[route.library.space.layer].append((sequence.offset, route))
+        self._label_deltas = {
+            sequence.offset + position - sequence.position: delta
+            for sequence, route in self._held
+            for position, delta in (route.label_deltas or {}).items()
+            if sequence.position <= position < min(sequence.position + sequence.length, route.end)
+        }
         # Rows of one token take the fixed-shape path of `LibraryForward`.
         input_ids = input_ids.T if all(sequence.length == 1 for sequence in sequences) else input_ids
         self._shape, self._page_size = input_ids.shape, page_size
         self._groups: list[tuple[list[_Bucket], list[_FlatForward]]] = []
         for by_size in groups.values():
-            buckets = [_Bucket(group, input_ids, encode_prompts if size else None) for size, group in by_size.items()]
+            buckets = [
+                _Bucket(group, input_ids, runner.encode_prompts if size else None) for size, group in by_size.items()
+            ]
             indices = torch.cat([bucket.destinations for bucket in buckets])
             mask = (
                 torch.zeros_like(input_ids.flatten(), dtype=torch.bool).index_fill(0, indices, True).view(self._shape)
@@ -184,12 +195,21 @@ class PagedForward:
 
     def edit_layer_input(self, layer: int, hidden_states: Tensor) -> Tensor:
         """Return `hidden_states` (1, tokens, d), the input of decoder layer `layer`, with the edits that apply."""
-        for offset, route in self._recorded.get(layer, ()):
-            route.key_states.append(hidden_states[0, offset].clone())
         edited = self._held_edits.edit_layer_input(layer, hidden_states[0]).reshape(*self._shape, -1)
         for _, forwards in self._groups:
             for forward in forwards:
                 edited = forward.edit_layer_input(layer, edited)
+        return edited.reshape(hidden_states.shape)
+
+    def edit_output(self, hidden_states: Tensor) -> Tensor:
+        """Return the last hidden state (1, tokens, d), with the posteriors of classifiers."""
+        edited = hidden_states[0]
+        if deltas := self._label_deltas:
+            indices = upload_tensor(list(deltas), edited.device)
+            edited = edited.index_add(0, indices, torch.stack(list(deltas.values())).to(edited))
+        for _, forwards in self._groups:
+            for forward in forwards:
+                edited = forward.edit_output(edited.reshape(*self._shape, -1))
         return edited.reshape(hidden_states.shape)
 
     def get_fact_mask(self) -> Tensor | None:
@@ -210,9 +230,9 @@ class PagedForward:
                 sequence.routing.targets.append(route.get_target(sequence.position + sequence.length - 1))
         _hold_routes(
             [
-                (sequence, forwards[0].library)
+                (sequence, forwards[0])
                 for buckets, forwards in self._groups
-                if len(forwards) == 1 and forwards[0].can_hold_routes()
+                if len(forwards) == 1 and forwards[0].concept_scaling is None and can_hold_route(forwards[0])
                 for bucket in buckets
                 for sequence in bucket.sequences
                 if sequence.is_generating and not sequence.is_decoded
@@ -220,27 +240,20 @@ class PagedForward:
         )
 
 
-def _hold_routes(prompts: Sequence[tuple[ScheduledSequence, Library]]) -> None:
+def _hold_routes(prompts: Sequence[tuple[ScheduledSequence, LibraryForward]]) -> None:
     """Read the routes with which `prompts` end, in one transfer."""
     if not prompts:
         return
-    states = torch.stack([_get_state(sequence)[-HOLD_STATE_SIZE:] for sequence, _ in prompts])
-    routes = states.view(len(prompts), -1, len(Trigger))[:, :2, Trigger.REPLY].long().tolist()
-    for (sequence, library), (target, remaining) in zip(prompts, routes, strict=True):
-        start = sequence.routing.shared_length = len(sequence.prompt_ids)
-        sequence.routing.held = HeldRoute(library, target, start, start + remaining - 1)
-
-
-def _resume_routing(sequence: ScheduledSequence, route: HeldRoute) -> None:
-    """Advance the router's state over the tokens that skipped it."""
-    routing = sequence.routing
-    routing.held = None
-    if route.key_states:
-        states = torch.stack(route.key_states)[None]
-        input_ids = upload_tensor([sequence.generated_ids[:-1]], states.device)
-        forward = routing.snapshot.factories[0](TokenBatch(input_ids >= 0, input_ids < 0, input_ids))
-        forward.match_keys(states, _get_state(sequence)[None].to(states.device))
-        routing.state = [None if (state := forward.get_state()) is None else state[0, -1].clone()]
+    routes = read_routes(torch.stack([_get_state(sequence)[-HOLD_STATE_SIZE:] for sequence, _ in prompts]))
+    for (sequence, forward), (target, remaining) in zip(prompts, routes, strict=True):
+        routing, library, start = sequence.routing, forward.library, len(sequence.prompt_ids)
+        routing.shared_length = start if routing.shared_length is None else routing.shared_length
+        routing.held = HeldRoute(library, target, start, start + remaining - 1)
+        if 0 <= target < len(library) and forward.label_state is not None and forward.targets is not None:
+            last = slice(sequence.offset + sequence.length - 1, sequence.offset + sequence.length)
+            state = forward.label_state.flatten(0, 1)[last]
+            deltas = compute_label_deltas(library, forward.targets.flatten()[last], state)[0]
+            routing.held.label_deltas = dict(enumerate(deltas, start - 1))
 
 
 def _get_state(sequence: ScheduledSequence) -> Tensor:

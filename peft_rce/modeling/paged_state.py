@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..concepts.library import Library
 from ..evolution.runner import ForwardFactory
+from ..routing.tokens import find_turn_offsets
 from .held_routes import HeldRoute
 
 if TYPE_CHECKING:
@@ -27,10 +28,12 @@ class LibrarySnapshot(NamedTuple):
     Attributes:
         version: Equal for two snapshots that compute the same.
         factories: One for each library. There is none for the base model.
+        prompt_editors: The libraries in which a concept edits its prompt.
     """
 
     version: str = ""
     factories: tuple[ForwardFactory, ...] = ()
+    prompt_editors: tuple[Library, ...] = ()
 
 
 @dataclass
@@ -45,6 +48,8 @@ class RequestRouting:
         scores: The similarity and the confirmation (2,) of the key that accepts at the end of the prompt, as in
             `KeyMatch`, if the first library has keys.
         held: The route that applies in place of `snapshot`. `state` stays at its start.
+        prompt_length: That of the original prompt. A request that is preempted resumes with a longer one.
+        prompt_targets: For each library, the targets (prompt length,) if the prompt was routed ahead of its passes.
         shared_length: The number of tokens whose blocks may be shared, or None for all.
     """
 
@@ -54,19 +59,30 @@ class RequestRouting:
     targets: list[Tensor | int] = field(default_factory=list)
     scores: Tensor | None = None
     held: HeldRoute | None = None
+    prompt_length: int | None = None
+    prompt_targets: list[Tensor | None] | None = None
     shared_length: int | None = None
 
     @classmethod
     def from_pinned_concept(cls, library: Library, index: int, version: str, prompt_length: int) -> "RequestRouting":
         """Return the routing that applies concept `index` to the reply. Prompts are shared only within `version`."""
         held = HeldRoute(library, index, prompt_length - 1, is_pinned=True)
-        return cls(LibrarySnapshot(f"pinned {version}"), held=held, shared_length=held.start)
+        editors = (library,) if library.concepts[index].edits_prompt else ()
+        return cls(LibrarySnapshot(f"pinned {version}", (), editors), held=held, shared_length=held.start)
+
+    def set_prompt(self, prompt_ids: list[int]) -> None:
+        """Record the prompt. No block is shared from its first turn on, if the rest of a turn can change it."""
+        self.prompt_length = len(prompt_ids)
+        for library in self.snapshot.prompt_editors:
+            assert library.space is not None
+            count = min(find_turn_offsets(prompt_ids, library.space.formats), default=0)
+            self.shared_length = count if self.shared_length is None else min(count, self.shared_length)
 
     def reset_state(self) -> None:
         """Forget the tokens so far, as a request that was preempted does."""
         self.state, self.block_states = None, []
         if self.held is None or not self.held.is_pinned:
-            self.held = self.shared_length = None
+            self.held = None
 
 
 class ScheduledSequence(NamedTuple):
@@ -140,6 +156,7 @@ class PagedStateStore:
     def _add_request(self, add_request: Callable[["RequestState"], None], state: "RequestState") -> None:
         if (routing := self._submitted.pop(state.request_id, None)) is not None:
             self._requests[state.request_id] = routing
+            routing.set_prompt(state.initial_tokens)
         add_request(state)
 
     def _fork_request(

@@ -1,4 +1,4 @@
-"""Prompts are not edited, so a prefix that all examples share, such as a system turn, runs once per training run."""
+"""Nothing before a user turn is edited, so a system turn that all examples share runs once per training run."""
 
 from collections.abc import Iterable, Sequence
 from itertools import takewhile
@@ -10,7 +10,7 @@ from transformers.cache_utils import DynamicCache, DynamicLayer
 from ..concepts.device import get_pooler
 from ..concepts.library import Library
 from ..data import IGNORE_INDEX, Example
-from ..routing.router import HOLD_STATE_SIZE
+from ..routing.holding import HOLD_STATE_SIZE
 from ..routing.tokens import TokenBatch, TurnFormat
 from .context import AuxiliaryForward, SharedPrefixCache
 from .runner import DecoderRunner

@@ -10,7 +10,7 @@ from transformers.utils import ModelOutput
 
 from ..data import Example
 from ..evolution.engine import EvolutionEngine
-from ..evolution.planning import edits_prompts
+from ..evolution.planning import applies_inside_prompts
 from .activation_cache import ActivationCache
 from .context import SharedPrefixCache, get_shift_labels
 from .losses import find_labeled_indices, restrict_head
@@ -49,7 +49,7 @@ class TrainingStep:
             return
         read_layers, library = engine.list_read_layers(runner), engine.admitted
         is_frozen = not any(w.requires_grad for w in runner.decoder.get_parameters_below(len(runner.decoder.layers)))
-        if library.space is not None and is_frozen and not will_checkpoint and not edits_prompts(library):
+        if library.space is not None and is_frozen and not will_checkpoint and not applies_inside_prompts(library):
             prefix = find_shared_prefix(examples, library.space.formats)
             self._prefix_cache = create_prefix_cache(runner, library, prefix) if prefix else None
             self._prefix_length = 0 if self._prefix_cache is None else len(prefix)

@@ -7,6 +7,7 @@ from functools import partial, wraps
 import torch
 from peft import PeftType
 from torch import nn
+from transformers import PreTrainedModel
 
 REFERENCE_ADAPTER = "ref"
 """TRL's reference policy. It is added under the trained adapter's own config, and filled by copying parameters."""
@@ -61,6 +62,17 @@ def wrap_checkpoint(layer: nn.Module, create_context: Callable[[], AbstractConte
         yield
     finally:
         vars(layer)["_gradient_checkpointing_func"] = checkpoint
+
+
+@contextmanager
+def use_plain_attention(model: PreTrainedModel) -> Iterator[None]:
+    """Inside the block, a model that continuous batching has switched to paged attention runs the original."""
+    current = model.config._attn_implementation
+    model.config._attn_implementation = current.removeprefix("paged|")
+    try:
+        yield
+    finally:
+        model.config._attn_implementation = current
 
 
 def count_forward_hooks(module: nn.Module) -> tuple[int, int]:

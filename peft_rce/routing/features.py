@@ -20,6 +20,7 @@ class PooledFeatures(NamedTuple):
         previous: (..., g), the assistant message or tool call before the turn.
         whole: (..., g), all tokens of the turn.
         rare: (..., f), the recent tokens, dominated by unusual ones such as names. The keys of facts match it.
+        mean: (..., f), all tokens of the turn. The classifiers of labels read it.
     """
 
     content: Tensor
@@ -29,13 +30,18 @@ class PooledFeatures(NamedTuple):
     previous: Tensor
     whole: Tensor
     rare: Tensor
+    mean: Tensor
 
     def select(self, index: Tensor | int | slice | list[int] | tuple[Tensor | int | slice, ...]) -> "PooledFeatures":
         """Return the features at `index` of the leading axes."""
         return PooledFeatures._make(tensor[index] for tensor in self)
 
+    def get_key_vectors(self) -> dict[str, Tensor]:
+        """Return, by name, the vectors that the key of a concept stores."""
+        return {name: vector for name, vector in self._asdict().items() if name not in ("rare", "mean")}
+
     def pack_vectors(self) -> Tensor:
-        """Return one tensor (..., 2f + 5g), which `KeySpace.unpack_features` splits again."""
+        """Return one tensor (..., 3f + 5g), which `KeySpace.unpack_features` splits again."""
         return torch.cat(tuple(self), dim=-1)
 
 

@@ -137,7 +137,7 @@ class RoutingKeys:
         vectors = {name: functional.normalize(getattr(self, name).float()) for name in VECTOR_NAMES}
         content, embedding = vectors.pop("content"), vectors.pop("embedding")
         shorts = {name: functional.pad(vector, (0, short_size - vector.shape[1])) for name, vector in vectors.items()}
-        features = PooledFeatures(content=content, rare=content, **shorts)
+        features = PooledFeatures(content=content, rare=content, mean=content, **shorts)
         return Requests(features, self.trigger == Trigger.REPLY, embedding[:, None] if embedding.numel() else None)
 
 

@@ -39,13 +39,28 @@ def compute_running_sums(
     if values.shape[1] == 1:
         factor = torch.where(pooled_mask, decay, 1.0) * ~reset_mask
         return values if previous is None else torch.addcmul(values, factor[..., None], previous[:, None])
-    chunks = []
-    for start in range(0, values.shape[1], _CHUNK_LENGTH):
-        span = slice(start, start + _CHUNK_LENGTH)
-        count, segment = pooled_mask[:, span, None].cumsum(1), reset_mask[:, span, None].cumsum(1)
-        sums = (compute_decay_weights(decay, count - count.mT) * (segment == segment.mT)).tril() @ values[:, span]
-        if previous is not None:
-            sums = sums + compute_decay_weights(decay, count) * (segment == 0) * previous[:, None]
-        previous = sums[:, -1]
-        chunks.append(sums)
-    return torch.cat(chunks, dim=1)
+    count, segment = pooled_mask[..., None].cumsum(1), reset_mask[..., None].cumsum(1)
+    sums = _scan_values(values, decay, count, segment)
+    if previous is None:
+        return sums
+    return torch.addcmul(sums, compute_decay_weights(decay, count) * (segment == 0), previous[:, None])
+
+
+def _scan_values(values: Tensor, decay: float, count: Tensor, segment: Tensor) -> Tensor:
+    """Sum within chunks and then across them, so that the number of kernels barely depends on the length.
+
+    `count` and `segment` (..., t, 1) are the numbers of pooled tokens and of resets so far.
+    """
+    length = values.shape[-2]
+    if length <= _CHUNK_LENGTH:
+        return (compute_decay_weights(decay, count - count.mT) * (segment == segment.mT)).tril() @ values
+    values, count, segment = (
+        functional.pad(tensor, (0, 0, 0, -length % _CHUNK_LENGTH)).unflatten(-2, (-1, _CHUNK_LENGTH))
+        for tensor in (values, count, segment)
+    )
+    sums = _scan_values(values, decay, count, segment)
+    end_sums, end_count, end_segment = (tensor[:, :-1, -1] for tensor in (sums, count, segment))
+    factors = compute_decay_weights(decay, count[:, 1:] - end_count[:, :, None])
+    factors = factors * (segment[:, 1:] == end_segment[:, :, None])
+    sums[:, 1:].addcmul_(factors, _scan_values(end_sums, decay, end_count, end_segment)[:, :, None])
+    return sums.flatten(1, 2)[:, :length]

@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from .features import PooledFeatures, Requests
+from .holding import hold_routes, select_held_route
 from .keys import Trigger
 from .table import DEFAULT_STRICTNESS, KeyMatch, KeyTable
 from .tokens import TokenBatch, TurnMasks
 from .tournament import Tournament
 
-HOLD_STATE_SIZE = 3 * len(Trigger)
 _FACT_BONUS = 0.1
 """A fact wins over a task unless the task's key is nearer by this much."""
 _TYPICAL_CLOSENESS, _CONTEXT_MARGIN = 0.75, 0.03
@@ -22,9 +22,6 @@ _TYPICAL_CLOSENESS, _CONTEXT_MARGIN = 0.75, 0.03
 _PARAPHRASE_SIMILARITY, _PARAPHRASE_LEAD = 0.9, 0.1
 _SAME_SYSTEM_SIMILARITY, _FOREIGN_SYSTEM_SIMILARITY = 0.998, 0.32
 _EXACT_SIMILARITY = 0.98
-_SCORE_UNIT, _AGING = 2**12, 16
-"""A similarity of 1 as an integer score, and what a held route's score loses with each token."""
-_MIN_SCORE, _SEGMENT_STRIDE = -(2**20), 2**40
 _FORMAT_1_SIMILARITY = 0.9
 """A key that is this near wins over any format-1 concept."""
 
@@ -73,6 +70,7 @@ class Router:
         targets: (m,), the index of each key's concept, or the number of concepts plus the index of its fact.
         triggers: (m,).
         holds: (m,).
+        is_text: (m,), True for the keys of unlabeled text, which alone accept generated tokens. None if there are none.
         prototypes: None without format-1 concepts.
     """
 
@@ -84,6 +82,7 @@ class Router:
     targets: Tensor
     triggers: Tensor
     holds: Tensor
+    is_text: Tensor | None
     prototypes: Format1Prototypes | None
 
     @property
@@ -193,6 +192,7 @@ class Router:
         previous: Tensor | None = None,
         embed: Embedder | None = None,
         strictness: float = DEFAULT_STRICTNESS,
+        prompt_mask: Tensor | bool = True,
     ) -> tuple[Tensor, Tensor, KeyMatch]:
         """Return the entry of `targets` that applies to each token, or -1, the state after it, and its best key.
 
@@ -204,15 +204,20 @@ class Router:
             previous: (b, HOLD_STATE_SIZE), the state before the first token.
             embed: As in `match_requests`, for the flattened tokens.
             strictness: As in `RCEConfig`.
+            prompt_mask: (b, t) or one value, False for the tokens that are known to be generated.
 
         Returns:
             Tensors of shape (b, t), (b, t, HOLD_STATE_SIZE) and (b, t).
         """
-        requests = Requests(PooledFeatures._make(t.flatten(0, 1) for t in features), turns.reply_start.flatten())
-        match = self.match_requests(
-            requests, None if view_weights is None else view_weights.flatten(0, 1), embed, strictness
-        )
-        match = KeyMatch._make(tensor.view(batch.attention_mask.shape) for tensor in match)
+        match = no_match = KeyMatch.create_empty(turns.reply_start)
+        if prompt_mask is not False or self.is_text is not None:
+            requests = Requests(PooledFeatures._make(t.flatten(0, 1) for t in features), turns.reply_start.flatten())
+            view_weights = None if view_weights is None else view_weights.flatten(0, 1)
+            found = self.match_requests(requests, view_weights, embed, strictness)
+            match = KeyMatch._make(tensor.view(batch.attention_mask.shape) for tensor in found)
+            if prompt_mask is not True:
+                is_text = torch.zeros_like(turns.stop) if self.is_text is None else self.is_text[match.key_index]
+                match = no_match.replace_where(is_text | prompt_mask, match)
         # The cosine of a prompt with a mean of two is well below 1, yet no other key is nearer.
         index, similarity = match.key_index, torch.where(match.is_exact, match.closeness, match.similarity)
         trigger = self.triggers[index]
@@ -221,54 +226,8 @@ class Router:
             trigger = torch.where(is_exact_fact, trigger.clamp(max=int(Trigger.SUFFIX)), trigger)
         channels = torch.arange(len(Trigger), device=index.device)
         accepts = ((index >= 0) & batch.attention_mask)[..., None] & (trigger[..., None] == channels)
-        releases = batch.start_mask | turns.user_start | turns.reply_start | turns.stop
+        releases = batch.start_mask | turns.release
         state = hold_routes(
             self.targets[index], self.holds[index], similarity, accepts, releases, batch.attention_mask, previous
         )
-        targets, remaining, _ = state.chunk(3, dim=-1)
-        is_held = remaining > 0
-        first_held = targets.gather(-1, is_held.int().argmax(-1, keepdim=True))[..., 0]
-        return torch.where(is_held.any(-1) & batch.attention_mask, first_held, -1), state, match
-
-
-def hold_routes(
-    targets: Tensor,
-    holds: Tensor,
-    similarity: Tensor,
-    accepts: Tensor,
-    releases: Tensor,
-    attention_mask: Tensor,
-    previous: Tensor | None,
-) -> Tensor:
-    """Carry accepted routes forward, separately in each channel, until they expire or are released.
-
-    While a route is held, every acceptance extends the hold, but only a nearer key replaces the route. A weak match
-    inside a reply therefore cannot take it over.
-
-    Args:
-        targets: (b, t), the route that each token would select.
-        holds: (b, t), the number of tokens for which it would apply, including its own.
-        similarity: (b, t), the cosine of its key.
-        accepts: (b, t, channels), where a key accepts.
-        releases: (b, t), where every held route ends.
-        attention_mask: (b, t). Padding does not count toward a hold.
-        previous: (b, 3 * channels), the result for the token before the first.
-
-    Returns:
-        (b, t, 3 * channels): the held route, its remaining token count and its score.
-    """
-    previous = targets.new_zeros(len(targets), 3 * accepts.shape[-1]) if previous is None else previous.long()
-    previous_targets, previous_remaining, previous_score = previous[:, None].chunk(3, dim=-1)
-    clock, releases = attention_mask.cumsum(1)[..., None], releases[..., None]
-
-    def find_running_maximum(first: Tensor, values: Tensor, restarts: Tensor) -> tuple[Tensor, Tensor]:
-        offsets = restarts.cumsum(1) * _SEGMENT_STRIDE
-        maximum, index = torch.cat([first, values + offsets], dim=1).cummax(1)
-        return maximum[:, 1:] - offsets, index[:, 1:]
-
-    expiry, _ = find_running_maximum(previous_remaining, torch.where(accepts, holds[..., None] + clock, 0), releases)
-    is_expired = torch.cat([previous_remaining, expiry[:, :-1]], dim=1) <= clock
-    scores = torch.where(accepts, (similarity[..., None] * _SCORE_UNIT).long() + _AGING * clock, _MIN_SCORE)
-    score, index = find_running_maximum(previous_score, scores, releases | (accepts & is_expired))
-    held = torch.cat([previous_targets, targets[..., None].expand_as(accepts)], dim=1).gather(1, index)
-    return torch.cat([held, (expiry - clock).clamp(min=0), (score - _AGING * clock).clamp(min=_MIN_SCORE + 1)], dim=-1)
+        return torch.where(batch.attention_mask, select_held_route(state)[0], -1), state, match

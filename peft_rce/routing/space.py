@@ -91,7 +91,7 @@ class KeySpace:
     @property
     def feature_sizes(self) -> list[int]:
         """The sizes of the fields of `PooledFeatures`."""
-        return [self.feature_size, *[self.short_size] * 5, self.feature_size]
+        return [self.feature_size, *[self.short_size] * 5, self.feature_size, self.feature_size]
 
     def unpack_features(self, packed: Tensor) -> PooledFeatures:
         return PooledFeatures(*packed.split(self.feature_sizes, dim=-1))
@@ -149,7 +149,7 @@ class Pooler:
     def state_sizes(self) -> list[int]:
         """The token history comes last."""
         f, g = self.projection.shape[1], len(self.default_system)
-        return [f, g, g, g, f, 1, (3 * g + 3) * self.has_context, HISTORY_LENGTH]
+        return [f, g, g, f, f, 1, (3 * g + 3) * self.has_context, HISTORY_LENGTH]
 
     def pool_features(self, hidden_states: Tensor, batch: TokenBatch, previous: Tensor | None = None) -> Pooled:
         """Return the features at every token.
@@ -159,7 +159,7 @@ class Pooler:
             batch: The tokens.
             previous: (b, sum of `state_sizes`), the concatenated state before the first token.
         """
-        content, prefix, suffix, whole, rare, count, context, history = (
+        content, prefix, suffix, mean, rare, count, context, history = (
             [None] * 8 if previous is None else previous.split(self.state_sizes, dim=-1)
         )
         turns, history = self.matcher.find_turns(batch, None if history is None else history.long())
@@ -175,17 +175,19 @@ class Pooler:
             compute_running_sums(whitened * length, _CONTENT_DECAY, *masks, content),
             compute_running_sums(short * compute_decay_weights(_PREFIX_DECAY, count), 1.0, *masks, prefix),
             compute_running_sums(functional.normalize(short, dim=-1), _SUFFIX_DECAY, *masks, suffix),
-            compute_running_sums(short, 1.0, *masks, whole),
+            compute_running_sums(whitened, 1.0, *masks, mean),
             compute_running_sums(whitened * length**_RARE_EXPONENT, _RARE_DECAY, *masks, rare),
         ]
-        content, prefix, suffix, whole, rare = (functional.normalize(tensor, dim=-1) for tensor in sums)
+        content, prefix, suffix, mean, rare = (functional.normalize(tensor, dim=-1) for tensor in sums)
+        whole = functional.normalize(mean[..., : short.shape[-1]], dim=-1)
         system = earlier = torch.zeros_like(short)
         state = [*sums, count]
         if self.has_context:
             state += (parts := self._pool_context(short, length, batch, turns, context))
             system = self._mark_absent(parts[0], self.default_system) * turns.reply_start[..., None]
             earlier = self._mark_absent(parts[1], None) * turns.reply_start[..., None]
-        return Pooled(PooledFeatures(content, prefix, suffix, system, earlier, whole, rare), turns, [*state, history])
+        features = PooledFeatures(content, prefix, suffix, system, earlier, whole, rare, mean)
+        return Pooled(features, turns, [*state, history])
 
     def _pool_context(
         self, short: Tensor, length: Tensor, batch: TokenBatch, turns: TurnMasks, state: Tensor | None

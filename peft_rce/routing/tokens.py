@@ -75,6 +75,16 @@ class TurnMasks(NamedTuple):
     stop: Tensor
     system_end: Tensor
 
+    @property
+    def release(self) -> Tensor:
+        """The tokens at which a held route ends."""
+        return self.user_start | self.reply_start | self.stop
+
+    @property
+    def turn_start(self) -> Tensor:
+        """The tokens after which a new request begins, apart from the first of a sequence."""
+        return self.user_start | self.system_end | (self.stop & ~self.delimiter)
+
 
 @dataclass(frozen=True)
 class TurnMatcher:
@@ -113,3 +123,10 @@ class TurnMatcher:
         windows = torch.cat([history, input_ids], dim=1).unfold(1, MAX_DELIMITER_LENGTH, 1)
         matches = ((windows[:, :, None] == self.patterns) | (self.patterns == _WILDCARD)).all(-1)
         return TurnMasks(*(matches[..., None] & self.kinds).any(2).unbind(-1)), windows[..., 1:]
+
+
+def find_turn_offsets(input_ids: list[int], formats: Sequence[TurnFormat]) -> list[int]:
+    """Return the offset after each opening delimiter of a user turn in `input_ids`."""
+    delimiters = {format.user_start for format in formats if format.user_start}
+    ends = range(1, len(input_ids) + 1)
+    return [end for end in ends for ids in delimiters if tuple(input_ids[max(end - len(ids), 0) : end]) == ids]

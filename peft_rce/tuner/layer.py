@@ -17,6 +17,7 @@ from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils import ModelOutput
 
 from ..concepts.forward import LibraryForward, combine_fact_masks
+from ..concepts.library import Library
 from ..evolution.candidate import CandidateParameters
 from ..evolution.engine import ForwardPlan
 from ..evolution.planning import create_gradient_forward, create_inference_forward
@@ -33,8 +34,9 @@ from ..modeling.context import (
 )
 from ..modeling.continuous_batching import find_paged_store, init_continuous_batching
 from ..modeling.decoder import Decoder
-from ..modeling.exact_answers import generate_exactly, sharpen_logits
+from ..modeling.exact_answers import sharpen_logits
 from ..modeling.fingerprint import compute_fingerprint
+from ..modeling.generation import generate_replies
 from ..modeling.losses import compute_sparse_loss, record_head_output, replace_loss_function, select_head_input
 from ..modeling.paged_forward import PagedForward
 from ..modeling.paged_state import LibrarySnapshot
@@ -84,7 +86,7 @@ class RCELayer(nn.Module, BaseTunerLayer):
         self._update_hooks()
         replace_loss_function(decoder.model, ForCausalLMLoss, compute_sparse_loss)
         decoder.model.init_continuous_batching = partial(init_continuous_batching, decoder.model, self._create_snapshot)
-        decoder.model.generate = partial(generate_exactly, decoder.model)
+        decoder.model.generate = partial(generate_replies, decoder.model, self._get_libraries)
 
     def update_layer(self, adapter_name: str, config: RCEConfig) -> None:
         """Add the adapter `adapter_name` with `config`."""
@@ -145,6 +147,9 @@ class RCELayer(nn.Module, BaseTunerLayer):
         names = self.active_adapters if context.adapter_names is None else context.adapter_names
         return [] if self.disable_adapters else self._select_rce_names(names)
 
+    def _get_libraries(self) -> list[Library]:
+        return [self.get_adapter(name).engine.library for name in self._get_applied_names()]
+
     def _create_snapshot(self) -> LibrarySnapshot:
         return create_snapshot(map(self.get_adapter, self._get_applied_names()))
 
@@ -192,7 +197,8 @@ class RCELayer(nn.Module, BaseTunerLayer):
         self, module: nn.Module, args: tuple[object, ...], kwargs: dict[str, object]
     ) -> tuple[tuple[object, ...], dict[str, object]] | None:
         outer_inputs, context.shift_labels, context.input_ids = (context.shift_labels, context.input_ids), None, None
-        call, names = BackboneCall(context.auxiliary, is_sampling=context.is_sampling), self._get_applied_names()
+        generation, names = context.generation, self._get_applied_names()
+        call = BackboneCall(context.auxiliary, is_sampling=generation is not None and generation.is_sampling)
         if torch.is_grad_enabled():
             self._update_hooks()
         arguments = dict(zip(self.decoder.argument_names, args, strict=False)) | kwargs
@@ -204,9 +210,11 @@ class RCELayer(nn.Module, BaseTunerLayer):
                 input_ids = outer_inputs[1]
             assert input_ids is not None
             call.is_sampling = store.is_sampling
-            call.paged_forward = PagedForward(
-                store.get_sequences(), input_ids, store.page_size, self.runner.encode_prompts
-            )
+            call.paged_forward = PagedForward(store.get_sequences(), input_ids, store.page_size, self.runner)
+        elif generation and call.auxiliary is None and (replies := generation.get_replies(cache, names)) is not None:
+            input_ids = get_tensor(arguments, "input_ids") if outer_inputs[1] is None else outer_inputs[1]
+            assert input_ids is not None
+            call.forwards = {name: reply.advance(input_ids) for name, reply in replies.items()}
         elif is_edited and (batch := parse_inputs(arguments, cache, *outer_inputs)) is not None:
             if call.auxiliary is not None and call.auxiliary.create_forward is not None:
                 call.forwards[""] = forward = call.auxiliary.create_forward(batch)
@@ -235,6 +243,9 @@ class RCELayer(nn.Module, BaseTunerLayer):
             call.forwards[name] = forward = self._create_forward(name, call, batch, inputs_embeds, backbone)
             if forward.applies_library:
                 forward.previous_state = get_state(call.cache, name, forward.library.version)
+                forward.prompt_mask = context.generation is None or context.generation.get_prompt_mask(
+                    call.cache, batch
+                )
                 self._set_scaling(name, forward)
                 self._enable_encoder(name, forward, call.cache)
         if call.plans:
@@ -305,12 +316,24 @@ class RCELayer(nn.Module, BaseTunerLayer):
             adapter.trains_lower_layers = True
         return None
 
-    def _end_call(self, module: nn.Module, args: object, output: ModelOutput | None) -> None:
+    def _end_call(self, module: nn.Module, args: object, output: ModelOutput | None) -> object:
         call, context.call = context.call, None
         if call is not None and call.token_split is not None:
             call.token_split.close()
-        if call is None or call.auxiliary is not None or output is None:
-            return
+        if call is None or output is None:
+            return None
+        hidden = output[0]
+        for forward in (*call.forwards.values(), *filter(None, [call.paged_forward])):
+            hidden = forward.edit_output(hidden)
+        if not isinstance(output, dict):
+            output = hidden, *output[1:]
+        elif hidden is not output[0]:
+            output[next(iter(output))] = hidden
+        if call.auxiliary is None:
+            self._record_call(call, output)
+        return output
+
+    def _record_call(self, call: BackboneCall, output: ModelOutput) -> None:
         if call.paged_forward is not None:
             call.paged_forward.save_states()
         if call.is_sampling:
@@ -318,6 +341,9 @@ class RCELayer(nn.Module, BaseTunerLayer):
             context.fact_mask = combine_fact_masks(call.forwards.values()) if paged is None else paged.get_fact_mask()
         cache = find_cache([*(output.values() if isinstance(output, dict) else output), call.cache])
         cache = None if isinstance(cache, SharedPrefixCache) else cache
+        if (generation := context.generation) is not None and generation.prompt_passes:
+            is_traced = any(self.get_adapter(name).traces for name in call.forwards)
+            generation.record_pass(cache, call.forwards, is_traced=is_traced)
         for name, forward in call.forwards.items():
             adapter = self.get_adapter(name)
             if cache is not None and (state := forward.get_state()) is not None:

@@ -21,7 +21,8 @@ def create_snapshot(adapters: Iterable[Adapter]) -> LibrarySnapshot:
     entries = [entry for entry in entries if entry[1].version]
     # Concepts with equal ids can differ in their keys, so a version identifies the library object.
     versions = [(_get_identity(library), scalings, own.config.strictness) for own, library, scalings in entries]
-    return LibrarySnapshot(repr(versions), tuple(partial(_create_forward, *entry) for entry in entries))
+    editors = tuple(library for _, library, _ in entries if library.edits_prompts)
+    return LibrarySnapshot(repr(versions), tuple(partial(_create_forward, *entry) for entry in entries), editors)
 
 
 def _get_identity(library: Library) -> object:

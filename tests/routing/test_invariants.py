@@ -64,7 +64,7 @@ def test_no_concept_gives_the_base_model_exactly():
 
 def test_grouping_tokens_by_concept_changes_nothing(model, monkeypatch):
     expected = compute_logits(model, MIXED)
-    monkeypatch.setattr("peft_rce.concepts.forward._MAX_GATHERED_TOKENS", MIXED.numel())
+    monkeypatch.setattr("peft_rce.concepts.token_groups._MAX_GATHERED_TOKENS", MIXED.numel())
     assert_close(compute_logits(model, MIXED), expected, **CLOSE)
 
 

@@ -1,0 +1,123 @@
+"""`generate`, in which the prompt decides the route: generated tokens keep it, and start no other."""
+
+from collections import ChainMap
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from transformers import Cache, GenerationConfig, PreTrainedModel
+
+from ..concepts.device import get_pooler
+from ..concepts.forward import LibraryForward
+from ..concepts.library import Library
+from ..concepts.reply import ReplyForward, can_hold_route
+from ..routing.tokens import TokenBatch
+from .cache import count_cached_tokens, find_cache
+from .context import context, get_tensor
+
+_NEUTRAL_VALUES = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "encoder_repetition_penalty": 1.0}
+_ASSISTANTS = ("assistant_model", "prompt_lookup_num_tokens", "assistant_early_exit", "use_mtp")
+
+
+def can_leave_argmax(settings: Mapping[str, object]) -> bool:
+    """Return whether generation `settings` can select another token than the most likely."""
+    return any(settings.get(name) not in (None, value) for name, value in _NEUTRAL_VALUES.items())
+
+
+@dataclass
+class Generation:
+    """One call of `generate`.
+
+    Attributes:
+        is_sampling: The result of `can_leave_argmax`.
+        prompt_length: Set if one pass can contain both prompt tokens and generated ones.
+        prompt_passes: Otherwise, the number of passes that the prompt still needs.
+        is_cache_private: Whether no beam search or caller uses the cache, so that it needs no further router state.
+        cache: The cache that the prompt is in, once it is complete.
+        replies: By adapter, what applies to the generated tokens, if they skip the router.
+    """
+
+    is_sampling: bool
+    prompt_length: int | None
+    prompt_passes: int
+    is_cache_private: bool
+    cache: Cache | None = None
+    replies: dict[str, ReplyForward | None] | None = None
+
+    def get_prompt_mask(self, cache: Cache | None, batch: TokenBatch) -> Tensor | bool:
+        """Return the `prompt_mask` of a pass."""
+        if self.prompt_length is None:
+            return cache is None or cache is not self.cache
+        columns = torch.arange(batch.input_ids.shape[1], device=batch.input_ids.device)
+        return columns + (0 if cache is None else count_cached_tokens(cache)) < self.prompt_length
+
+    def get_replies(self, cache: Cache | None, names: Sequence[str]) -> dict[str, ReplyForward] | None:
+        """Return what applies in place of the adapters `names`, or None if the pass needs their routers."""
+        if torch.compiler.is_compiling() or self.replies is None or cache is not self.cache:
+            return None
+        if not self.replies.keys() >= set(names):
+            return None
+        return {name: reply for name in names if (reply := self.replies[name]) is not None}
+
+    def record_pass(self, cache: Cache | None, forwards: Mapping[str, LibraryForward], *, is_traced: bool) -> None:
+        """After the last pass of the prompt, read its routes from the device."""
+        if not self.prompt_passes or self.prompt_length is not None:
+            return
+        self.prompt_passes -= 1
+        if self.prompt_passes or cache is None:
+            return
+        self.cache, routed = cache, {name: forward for name, forward in forwards.items() if forward.library.version}
+        is_eager = not (torch.compiler.is_compiling() or is_traced)
+        if self.is_cache_private and is_eager and all(map(can_hold_route, routed.values())):
+            self.replies = dict.fromkeys(forwards) | {name: ReplyForward.from_prefill(routed[name]) for name in routed}
+
+
+def generate_replies(
+    model: PreTrainedModel, get_libraries: Callable[[], list[Library]], *args: object, **kwargs: object
+) -> object:
+    """Call the `generate` of `model`, to which the libraries from `get_libraries` apply."""
+    configs = [v for v in (*args, *kwargs.values(), model.generation_config) if isinstance(v, GenerationConfig)]
+    sources = (kwargs, *map(vars, configs))
+    settings = ChainMap(*({name: value for name, value in source.items() if value is not None} for source in sources))
+    inputs = [*args[:1], *map(kwargs.get, ("inputs", "input_ids", "inputs_embeds", "attention_mask"))]
+    length = max((tensor.shape[1] for tensor in inputs if isinstance(tensor, Tensor) and tensor.ndim > 1), default=1)
+    cache, chunk_size = find_cache(kwargs.values()), settings.get("prefill_chunk_size")
+    if editors := [library for library in get_libraries() if library.edits_prompts]:
+        # A turn is edited only as a whole.
+        kwargs["prefill_chunk_size"] = chunk_size = None
+        input_ids = next((tensor for tensor in inputs[:-2] if isinstance(tensor, Tensor)), None)
+        if cache is not None and input_ids is not None and input_ids.shape[1] == length:
+            _crop_open_turn(cache, editors, input_ids, get_tensor(kwargs, "attention_mask"))
+    new_length = length - (0 if cache is None or not chunk_size else int(count_cached_tokens(cache)))
+    is_mixed = settings.get("use_cache") is False or any(settings.get(name, False) is not False for name in _ASSISTANTS)
+    is_shared = cache is not None or settings.get("num_beams", 1) != 1 or settings.get("return_dict_in_generate")
+    generation = Generation(
+        can_leave_argmax(settings),
+        length if is_mixed else None,
+        -(-new_length // chunk_size) if isinstance(chunk_size, int) and chunk_size > 0 else 1,
+        not (is_shared or settings.get("custom_generate")),
+    )
+    previous, context.generation = context.generation, generation
+    try:
+        return type(model).generate(model, *args, **kwargs)
+    finally:
+        context.generation = previous
+
+
+def _crop_open_turn(cache: Cache, libraries: Sequence[Library], input_ids: Tensor, mask: Tensor | None) -> None:
+    """Remove from `cache` the tokens of a turn that it contains only in part, so that they are computed again."""
+    cached_count, batch = int(count_cached_tokens(cache)), TokenBatch.from_input_ids(input_ids)
+    if not 0 < cached_count < input_ids.shape[1]:
+        return
+    batch = batch if mask is None or mask.ndim != 2 else batch._replace(attention_mask=mask.bool())
+    counts, kept_count = torch.arange(1, cached_count + 1, device=input_ids.device), cached_count
+    for library in libraries:
+        turns, _ = get_pooler(library, input_ids.device).matcher.find_turns(batch)
+        is_closed = (turns.turn_start | turns.reply_start)[:, :cached_count]
+        last_start = ((turns.turn_start[:, :cached_count] * counts).amax(1), (is_closed * counts).amax(1))
+        # Tokens that follow a reply's start, or precede the first user turn, belong to no open turn.
+        is_open = (last_start[0] == last_start[1]) & ((last_start[0] > 0) | ~turns.user_start.any(1))
+        kept_count = min(kept_count, int(torch.where(is_open, last_start[0], cached_count).min()))
+    if kept_count < cached_count:
+        cache.crop(kept_count - cached_count)
