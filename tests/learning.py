@@ -4,6 +4,8 @@ import torch
 from peft import get_peft_model
 
 from peft_rce import RCEConfig
+from peft_rce.modeling.context import context
+from peft_rce.modeling.generation import Generation
 from tests.tiny import create_tiny_model
 
 PROMPT_LENGTH = 7
@@ -55,6 +57,15 @@ def train_task(model, task, steps=40, *, shift=0, seed=1, **options):
 @torch.no_grad()
 def compute_logits(model, ids, **inputs):
     return model(input_ids=ids, **inputs).logits
+
+
+def compute_reply_logits(model, prompt_ids, reply_ids):
+    """Return the logits that predict `reply_ids`, from one uncached pass that knows where the prompt ends."""
+    context.generation = Generation(False, len(prompt_ids), 1, False)
+    try:
+        return compute_logits(model, torch.tensor([prompt_ids + reply_ids]))[0, len(prompt_ids) - 1 : -1]
+    finally:
+        context.generation = None
 
 
 def compute_accuracy(model, task, *, shift=0):

@@ -135,10 +135,9 @@ def _serialize_keyed_concepts(concepts: Sequence[Concept]) -> dict[str, Tensor]:
     if not (gates := [concept.gate for concept in concepts if isinstance(concept.gate, KeyGate)]):
         return {}
     edit = Edit.concatenate([concept.edit for concept in concepts])
-    classifiers = [gate.classifier for gate in gates if gate.classifier]
+    labels = [(gate.classifier.read, gate.classifier.write.flatten(0, 1)) for gate in gates if gate.classifier]
     return {
-        "label_read": torch.cat([torch.empty(0).half(), *(read for read, _ in classifiers)]),
-        "label_write": torch.cat([torch.empty(0).half(), *(write.flatten(0, 1) for _, write in classifiers)]),
+        **dict(zip(("label_read", "label_write"), map(torch.cat, zip(*labels, strict=True)), strict=False)),
         **dict(zip(("keyed_read", "keyed_bias", "keyed_write"), edit.tensors, strict=True)),
         "keyed_moments": torch.stack([concept.moments for concept in concepts]),
         "keyed_scatter": torch.cat([gate.scatter for gate in gates]),

@@ -18,7 +18,7 @@ from peft_rce.modeling.paged_state import RequestRouting, ScheduledSequence
 from peft_rce.tuner.snapshot import create_snapshot
 from tests.learning import (
     PROMPT_LENGTH,
-    compute_logits,
+    compute_reply_logits,
     create_base_model,
     create_rce_model,
     create_task_batch,
@@ -60,8 +60,7 @@ def generate_batch(model, prompts, *, sample_count=1, token_count=6, **options):
 
 
 def compute_log_probs(model, output):
-    input_ids = torch.tensor([output.prompt_ids + output.generated_tokens])
-    log_probs = compute_logits(model, input_ids, use_cache=False)[0, len(output.prompt_ids) - 1 : -1].log_softmax(-1)
+    log_probs = compute_reply_logits(model, output.prompt_ids, output.generated_tokens).log_softmax(-1)
     return log_probs[range(6), output.generated_tokens]
 
 

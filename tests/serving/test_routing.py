@@ -23,6 +23,7 @@ from peft_rce.serving.gateway import GatewayService
 from peft_rce.serving.server import ModelService
 from peft_rce.tuner.snapshot import create_snapshot
 from tests.editing.facts import create_base
+from tests.learning import compute_reply_logits
 from tests.serving.mock_backend import start_mock_backend
 from tests.serving.support import (
     COLOR_PROMPT,
@@ -197,16 +198,11 @@ def engine(adapters):
     engine.stop_thread()
 
 
-@torch.no_grad()
-def compute_reply_logits(model, prompt_ids, reply_ids):
-    return model(input_ids=torch.tensor([prompt_ids + reply_ids])).logits[0, len(prompt_ids) - 1 : -1]
-
-
 def test_held_routes_of_several_libraries_give_the_logits_of_a_forward_pass(engine, adapters, monkeypatch):
     preempted, restart = [], RequestState.create_equivalent_initial_request
     monkeypatch.setattr(RequestState, "create_equivalent_initial_request", lambda s: preempted.append(s) or restart(s))
     other = ModelSource.from_names(adapter=adapters.directory / "one_concept").load_model()
-    # The model ends its turn and writes the next one, which the router must see.
+    # The model ends its turn and writes the next one, which releases the route and starts no other.
     reply_ids = adapters.tokenizer.encode(
         f"red green blue cat<|end|>\n[user]\n{TOOL_PROMPT}<|end|>\n[assistant]\n<call> dog"
     )
