@@ -26,24 +26,30 @@ from peft_rce.concepts.edit import Edit
 from peft_rce.concepts.facts import FactTable, create_uids
 from peft_rce.concepts.library import Concept, KeyGate
 from peft_rce.concepts.serialization import SavedLibrary, serialize_library
+from peft_rce.routing.classifier import LabelClassifier
 from peft_rce.routing.keys import RoutingKeys, Trigger
 from peft_rce.routing.moments import SCATTER_RANK
 from peft_rce.routing.space import KeySpace
+from peft_rce.routing.tokens import TurnFormat
 
 PARTS = ("training", "memory", "prefill", "decoding", "compiled_decoding", "size")
 FIRST_STEPS = 64
 """A pass over 512 rows. Evolution takes most of its extra passes in these."""
-KEYS_PER_CONCEPT, FACT_COUNT = 32, 10_000
+KEYS_PER_CONCEPT, FACT_COUNT, LABEL_COUNT = 32, 10_000, 15
+REPLY_START = (1001, 1002)
+"""The ids that end a chat prompt. No random id is one of them."""
 
 
-def create_keys(space: KeySpace, count: int, threshold: float, *, is_fact: bool = False) -> RoutingKeys:
+def create_keys(
+    space: KeySpace, count: int, threshold: float, trigger: Trigger, *, is_fact: bool = False
+) -> RoutingKeys:
     """Return random keys. Those of facts have no embedding, so no time includes the sentence encoder."""
     sizes = {"content": space.feature_size} | dict.fromkeys(("prefix", "suffix"), space.short_size)
     ones = torch.ones(count, dtype=torch.long)
     return RoutingKeys.create(
         **{name: torch.randn(count, size) / size**0.5 for name, size in sizes.items()},
         threshold=ones * threshold,
-        trigger=ones * Trigger.SUFFIX,
+        trigger=ones * trigger,
         hold=ones * 16,
         group=torch.arange(count),
         uid=create_uids(count) * is_fact,
@@ -74,7 +80,7 @@ class Speed:
             self._create_bare(), LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM")
         ).eval()
 
-    def _create_rce(self, count: int, *, on: int | None = None, facts: int = 0) -> Any:
+    def _create_rce(self, count: int, *, on: int | None = None, facts: int = 0, is_chat: bool = False) -> Any:
         """Unless only some are `on`, every key accepts every token and the concept changes often: the worst case."""
         model = get_peft_model(self._create_bare(), RCEConfig(task_type="CAUSAL_LM")).eval()
         engine = model.concepts.adapter.engine
@@ -82,16 +88,20 @@ class Speed:
             engine.prepare_space(model.concepts.runner)
             self._space = engine.library.space
         space, layout, concepts = self._space, engine.library.layout, []
+        space = space.add_delimiters((TurnFormat((1000,), REPLY_START, True),) * is_chat, ())
+        trigger = Trigger.REPLY if is_chat else Trigger.SUFFIX
         s, d, r = len(layout.target_layers), layout.hidden_size, layout.rank
         edit = Edit(torch.randn(s, d, r) / d**0.5, torch.zeros(s, r), torch.randn(s, r, d) / d).to(dtype=torch.float16)
         for index in range(count):
-            keys = create_keys(space, KEYS_PER_CONCEPT, -1.0 if on is None or index < on else 1.0)
+            keys = create_keys(space, KEYS_PER_CONCEPT, -1.0 if on is None or index < on else 1.0, trigger)
             gate = KeyGate(keys, torch.randn(SCATTER_RANK, space.feature_size + space.short_size).half() / 256)
+            read, write = torch.randn(LABEL_COUNT, space.feature_size + 1), torch.randn(LABEL_COUNT, 3, d) / d
+            gate = replace(gate, classifier=LabelClassifier(read.half(), write.half()))
             concepts.append(Concept(edit, gate, torch.ones(2, s, d).half(), id=f"copy{index}", rows=512))
         table, layers = None, layout.target_layers[-8::2]
         if facts:
             vectors = torch.zeros(facts, len(layers), d).half()
-            keys = create_keys(space, facts, 0.5, is_fact=True)
+            keys = create_keys(space, facts, 0.5, trigger, is_fact=True)
             table = FactTable(tuple(map(str, range(facts))), layers, vectors, keys, create_uids(facts, 2))
         engine.set_library(replace(engine.library, stored=tuple(concepts), facts=table, space=space))
         return model
@@ -99,15 +109,20 @@ class Speed:
     def _sample_ids(self) -> torch.Tensor:
         return torch.randint(1000, self.shape, device=self.device)
 
+    def _read_clock(self) -> float:
+        """On one CPU thread, the process's own time leaves out other processes."""
+        is_serial = self.device.type == "cpu" and torch.get_num_threads() == 1
+        return time.process_time() if is_serial else time.perf_counter()
+
     def _time_interleaved(self, jobs: dict[str, Callable[[], Any]], rounds: int) -> dict[str, list[float]]:
         times: dict[str, list[float]] = {name: [] for name in jobs}
         for _ in range(rounds):
             for name, job in jobs.items():
-                start = time.perf_counter()
+                start = self._read_clock()
                 job()
                 if self.device.type != "cpu":
                     torch.accelerator.synchronize()
-                times[name].append(time.perf_counter() - start)
+                times[name].append(self._read_clock() - start)
         return times
 
     def _create_step(self, model: Any) -> Callable[[], None]:
@@ -159,6 +174,8 @@ class Speed:
         models |= {f"rce_{n}": self._create_rce(n) for n in counts}
         if not is_compiled:
             models["lora"] = self._create_lora()
+            models[f"rce_{max(counts)}_chat"] = self._create_rce(max(counts), is_chat=True)
+            models[f"rce_{max(counts)}_unrouted"] = self._create_rce(max(counts), on=0)
             models[f"rce_{max(counts)}_two_on"] = self._create_rce(max(counts), on=2)
         models[f"rce_{max(counts)}_with_facts"] = self._create_rce(max(counts), facts=FACT_COUNT)
         times = self._time_interleaved(
@@ -175,7 +192,8 @@ class Speed:
     def measure_decoding(self) -> dict[str, float]:
         """The same, for 16 new tokens of one row."""
         new = {"min_new_tokens": 16, "max_new_tokens": 16, "do_sample": False, "pad_token_id": 0}
-        return self._compare_with_bare(lambda model: model.generate(input_ids=self._sample_ids()[:1, :2], **new))
+        input_ids = torch.tensor([REPLY_START], device=self.device)
+        return self._compare_with_bare(lambda model: model.generate(input_ids=input_ids, **new))
 
     def measure_compiled_decoding(self) -> dict[str, float]:
         """The same, for 128 new tokens with a static cache. `generate` compiles the decode step on a GPU only."""

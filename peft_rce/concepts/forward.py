@@ -208,7 +208,9 @@ class LibraryForward:
             is_accepted = (index >= 0) & (router.targets[index] == self.targets)
             # A shared prefix has no such state.
             label_state = label_state if label_state is not None and label_state.numel() else None
-            self.label_state = hold_features(pooled.features.mean, is_accepted, batch.attention_mask, label_state)
+            self.label_state = hold_features(
+                pooled.features.mean, is_accepted, self.match.is_exact, batch.attention_mask, label_state
+            )
             self._state_parts.append(self.label_state)
         self._state_parts += [*pooled.state, state]
         if (editors := get_prompt_editors(library, device)) is not None and mask is not False:

@@ -13,7 +13,7 @@ from .clustering import MIN_GROUP_SIZE, Cluster, Clusterer, group_indices
 from .config import EvolutionConfig
 from .evidence import Width, choose_width
 from .key_fitting import KeyFitter, find_positives
-from .labels import create_classifier
+from .labels import create_classifier, find_opposed_samples
 from .negative_prompts import NegativePrompts, create_vetoes, exclude_negatives
 from .runner import Runner
 from .state import CandidateState
@@ -63,23 +63,26 @@ class KeyAssigner:
         keys = fitter.create_keys(clusters, None if embeddings is None else embeddings[:, 0])
         keys, library = exclude_negatives(self.runner, library, keys, self.negatives, is_fact=False, run=state.run)
         scatter = _pool_scatter(library, fitter.compute_scatter(clusters), child.rows, is_task=width != Width.MEMORIZED)
-        gate = KeyGate(keys, *scatter, create_vetoes(library, keys, prompts.features.content))
+        parents = [concept for concept in library.concepts if concept.id in {*state.parents, *buffer.owners}]
+        has_labels = self.config.label_classifier and state.is_supervised
+        classifier = create_classifier(buffer, space, parents) if has_labels else None
+        gate = KeyGate(keys, *scatter, create_vetoes(library, keys, prompts.features.content), classifier=classifier)
         child = replace(child, gate=gate, supersedes={id: tuple(sorted(indices)) for id, indices in superseded.items()})
 
         # A training prompt that would go to a fact, to another concept or to none gets an anchor, as the budget allows.
+        # So does one that the classifier opposes, because the classifier does not apply at an anchor.
+        opposed = sorted(find_opposed_samples(classifier, buffer, space).intersection(positives))
         for remaining_rounds in range(_REPAIR_ROUNDS, -1, -1):
             grown = library.add_concepts([child])
             targets = self._match_samples(grown, fitter)[1]
             outliers = [index for index, target in zip(positives, targets, strict=True) if target != len(grown) - 1]
-            budget = (self.config.max_keys - len(gate.keys)) * bool(remaining_rounds and outliers)
-            if not budget or not (anchors := clusterer.find_anchors(outliers, clusters, positives)[:budget]):
+            repaired, opposed = list(dict.fromkeys(outliers + opposed)), []
+            budget = (self.config.max_keys - len(gate.keys)) * bool(remaining_rounds and repaired)
+            if not budget or not (anchors := clusterer.find_anchors(repaired, clusters, positives)[:budget]):
                 break
             added, _ = exclude_negatives(self.runner, library, fitter.create_anchors(anchors), None, is_fact=False)
             child = replace(child, gate=(gate := replace(gate, keys=RoutingKeys.concatenate([gate.keys, added]))))
-        parents = [concept for concept in library.concepts if concept.id in {*state.parents, *buffer.owners}]
-        has_labels = self.config.label_classifier and state.is_supervised
-        classifier = create_classifier(buffer, space, parents) if has_labels else None
-        gate = replace(gate, format_1_margins=_fit_format_1_margins(grown, child, fitter), classifier=classifier)
+        gate = replace(gate, format_1_margins=_fit_format_1_margins(grown, child, fitter))
         return library, replace(child, gate=gate), len(outliers)
 
     def _embed_samples(self, library: Library, indices: list[int]) -> Tensor | None:

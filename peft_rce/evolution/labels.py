@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..concepts.library import Concept, KeyGate
-from ..routing.classifier import LabelClassifier, fit_classifier
+from ..routing.classifier import NEUTRAL_LOG_PROB, LabelClassifier, fit_classifier
 from ..routing.space import KeySpace
 from .evidence import Width, choose_width
 from .samples import Role, SampleBuffer
@@ -41,3 +41,16 @@ def create_classifier(buffer: SampleBuffer, space: KeySpace, parents: Sequence[C
             inherited_loss = functional.cross_entropy(gate.classifier.compute_scores(features), found[labels]).item()
             classifier, loss = (gate.classifier, inherited_loss) if inherited_loss < loss else (classifier, loss)
     return classifier
+
+
+def find_opposed_samples(classifier: LabelClassifier | None, buffer: SampleBuffer, space: KeySpace) -> set[int]:
+    """Return the positive samples whose label `classifier` lacks or makes less likely."""
+    if classifier is None:
+        return set()
+    head_rows, positives = select_repeated_labels(buffer), buffer.find_indices(Role.POSITIVE)
+    found = classifier.find_labels(torch.stack([rows.cpu() for rows in head_rows.values()]))
+    classes = dict(zip(head_rows, found.tolist(), strict=True))
+    log_probs = classifier.compute_scores(space.unpack_features(buffer.features[positives]).mean.cpu()).log_softmax(1)
+    labels = (classes.get(buffer.records[index].group, -1) for index in positives)
+    triples = zip(positives, labels, log_probs.tolist(), strict=True)
+    return {index for index, label, row in triples if label < 0 or row[label] < min(NEUTRAL_LOG_PROB, max(row) - 1)}

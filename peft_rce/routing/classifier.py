@@ -15,7 +15,7 @@ from torch.nn import functional
 MAX_LABEL_LENGTH = 8
 _FOLD_COUNT = 4
 _TEMPERATURES = [10 ** (exponent / 8) for exponent in range(-24, 5)]
-_WEIGHT, _NEUTRAL_LOG_PROB, _MIN_LOG_PROB = 2.0, -3.0, -4.0
+_WEIGHT, NEUTRAL_LOG_PROB, _MIN_LOG_PROB = 2.0, -3.0, -4.0
 """A token's logit changes by -2 to 6 nats. The tokens of a label without a class do not change."""
 _EXCLUDED_SCORE = -1e4
 
@@ -124,17 +124,20 @@ class ClassifierTable:
         zeros = scores.new_zeros(*targets.shape, len(self.write))
         log_probs = zeros.scatter_add(-1, rows, posterior).log().clamp(min=_MIN_LOG_PROB)
         is_present = zeros.scatter_add(-1, rows, is_own.float()) > 0
-        return (_WEIGHT * (log_probs - _NEUTRAL_LOG_PROB) * is_present) @ self.write
+        return (_WEIGHT * (log_probs - NEUTRAL_LOG_PROB) * is_present) @ self.write
 
 
-def hold_features(features: Tensor, is_accepted: Tensor, attention_mask: Tensor, previous: Tensor | None) -> Tensor:
+def hold_features(
+    features: Tensor, is_accepted: Tensor, is_exempt: Tensor, attention_mask: Tensor, previous: Tensor | None
+) -> Tensor:
     """Return (b, t, f + 1): `features` (b, t, f) at the latest token that `is_accepted`, and the tokens since.
 
-    `previous` (b, f + 1) is the result for the token before the first.
+    A prompt that `is_exempt` counts as past the end of every label. `previous` is the result before the first token.
     """
     clock = attention_mask.cumsum(1)[..., None]
     first = features.new_zeros(len(features), features.shape[-1] + 1) if previous is None else previous
-    origins = torch.cat([first[:, None], torch.cat([features, -clock], dim=-1)], dim=1)
+    ages = MAX_LABEL_LENGTH * is_exempt[..., None] - clock
+    origins = torch.cat([first[:, None], torch.cat([features, ages], dim=-1)], dim=1)
     index = (is_accepted * torch.arange(1, clock.shape[1] + 1, device=clock.device)).cummax(1).values
     return advance_features(origins.take_along_dim(index[..., None], dim=1), clock)
 
