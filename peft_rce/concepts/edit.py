@@ -80,6 +80,17 @@ def compute_delta(hidden_states: Tensor, edit: LayerEdit, weights: Tensor) -> Te
     return ((coefficients * weights.to(coefficients)) @ write).to(hidden_states.dtype)
 
 
+def add_row_edits(hidden_states: Tensor, edit: LayerEdit, weights: Tensor) -> Tensor:
+    """Return `hidden_states` (p, q, d) plus `compute_delta`, in five kernels, for an edit with a leading axis p."""
+    read, bias, write = edit
+    if read.device != hidden_states.device:
+        return hidden_states + compute_delta(hidden_states, edit, weights)
+    states = hidden_states.float()
+    length = torch.linalg.vector_norm(states, dim=-1, keepdim=True)
+    coefficients = torch.addcmul(torch.bmm(states, read), length, bias, value=states.shape[-1] ** -0.5)
+    return torch.baddbmm(states, coefficients * weights, write).to(hidden_states.dtype)
+
+
 def compute_fact_delta(hidden_states: Tensor, vectors: Tensor) -> Tensor:
     """Return what facts add to `hidden_states` (..., d) at one layer: `rms(h) * vectors`."""
     length = torch.linalg.vector_norm(hidden_states, dim=-1, keepdim=True, dtype=torch.float32)

@@ -48,6 +48,12 @@ class ReplyForward(LibraryForward):
     _is_active: Tensor | None = None
     _held: tuple[list[TokenGroup], Routing | None] | None = None
 
+    @property
+    def first_layer(self) -> int:
+        """The lowest layer that is edited."""
+        facts = self.library.facts
+        return min((*self.library.layout.target_layers, *(() if facts is None else facts.layers)))
+
     @classmethod
     def from_prefill(cls, prefill: LibraryForward) -> "ReplyForward | None":
         """Return the continuation of a pass that `can_hold_route`, or None if nothing applies to any row."""
@@ -82,7 +88,9 @@ class ReplyForward(LibraryForward):
         turns, history = matcher.find_turns(self.batch._replace(input_ids=input_ids), self.history)
         self.history, self.holds = history[:, 0], (self.holds - 1).masked_fill(turns.release, 0)
         self._is_active = is_active = (self.holds > 0)[..., None]
-        self._groups = [group._replace(weights=group.weights * is_active) for group in groups]
+        self._groups = [
+            group._replace(weights=group.weights * is_active.view(*group.weights.shape[:2], 1)) for group in groups
+        ]
         self._fact_routing = facts and facts._replace(weights=facts.weights * is_active[..., 0])
         return self
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .edit import Edit, LayerEdit, compute_delta
+from .edit import Edit, LayerEdit, add_row_edits, compute_delta
 
 _MAX_GATHERED_TOKENS = 16
 """With more tokens than this, grouping them by concept is faster than copying an edit for each."""
@@ -20,7 +20,7 @@ class Routing(NamedTuple):
 
 
 class TokenGroup(NamedTuple):
-    """Edits for some tokens. With `tokens` None, the edits have a leading axis with one entry for each token."""
+    """Edits for some tokens. With `tokens` None, they have a leading axis p, and `weights` are (p, tokens each, any)."""
 
     edits: list[LayerEdit]
     weights: Tensor
@@ -31,10 +31,11 @@ def apply_groups(groups: Sequence[TokenGroup], hidden_states: Tensor, index: int
     """Return `hidden_states` (b, t, d) with the edits of target layer `index`."""
     edited = hidden_states
     for edits, weights, tokens in groups:
-        if tokens is None and hidden_states.shape[1] == 1:
-            edited = edited + compute_delta(hidden_states, edits[index], weights)
+        if tokens is None and len(groups) == 1 and hidden_states.shape[:2] == weights.shape[:2]:
+            edited = add_row_edits(hidden_states, edits[index], weights)
         elif tokens is None:
-            edited = edited + compute_delta(hidden_states.flatten(0, 1)[:, None], edits[index], weights).view_as(edited)
+            rows = hidden_states.reshape(*weights.shape[:2], -1)
+            edited = edited + compute_delta(rows, edits[index], weights).view_as(edited)
         else:
             flat, tokens = hidden_states.flatten(0, 1), tokens.to(hidden_states.device)
             # The first group makes the copy that the later groups modify in place.
@@ -48,7 +49,7 @@ def group_tokens(edits: Edit, routing: Routing) -> list[TokenGroup]:
     concept_count, (batch_size, length, _) = len(edits.read), routing.indices.shape
     indices, weights = routing.indices.flatten(0, 1), routing.weights.flatten(0, 1)
     if length == 1 or batch_size * length <= _MAX_GATHERED_TOKENS or torch.compiler.is_compiling():
-        if concept_count <= indices.numel():
+        if concept_count < indices.numel():
             return [_concatenate_concepts(edits, indices, weights)]
         groups = []
         for index, weight in zip(indices.unbind(1), weights.unbind(1), strict=True):
@@ -75,8 +76,8 @@ def _concatenate_concepts(edits: Edit, indices: Tensor, weights: Tensor) -> Toke
     concept_count, rank = len(edits.read), edits.bias.shape[-1]
     gates = weights.new_zeros(len(weights), concept_count).scatter_add(1, indices, weights)
     edit = Edit(
-        edits.read.permute(1, 2, 0, 3).flatten(2).float(),
-        edits.bias.transpose(0, 1).flatten(1).float(),
-        edits.write.transpose(0, 1).flatten(1, 2).float(),
+        edits.read.permute(1, 2, 0, 3).flatten(2).float()[:, None],
+        edits.bias.transpose(0, 1).flatten(1).float()[:, None, None],
+        edits.write.transpose(0, 1).flatten(1, 2).float()[:, None],
     )
-    return TokenGroup(edit.split_layers(), gates.repeat_interleave(rank, dim=1)[:, None], None)
+    return TokenGroup(edit.split_layers(), gates.repeat_interleave(rank, dim=1)[None], None)

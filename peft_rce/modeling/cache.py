@@ -9,6 +9,8 @@ from transformers.cache_utils import Cache, CacheLayerMixin, DummyLayer
 from ..concepts.confirmation import REQUEST_WINDOW, get_recent_ids
 from . import upstream
 
+_MAX_LATEST_TOKENS = 64
+
 
 class RouterStateLayer(DummyLayer):
     """Stores the state after every token.
@@ -24,6 +26,8 @@ class RouterStateLayer(DummyLayer):
         # A Mamba cache is compileable though it has no capacity, and `generate` would then build attention masks.
         self.is_compileable = is_static
         self.states: dict[str, Tensor] = {}
+        self.latest: dict[str, Tensor] = {}
+        """By adapter, the states that follow `states` in a cache that grows, so that a step copies only these."""
         self.versions: dict[str, tuple[str, ...]] = {}
         self.open_prompts: set[str] = set()
         self.lengths: dict[str, Tensor] = {}
@@ -32,17 +36,25 @@ class RouterStateLayer(DummyLayer):
     def get_seq_length(self) -> int:
         return 0
 
+    def merge_states(self) -> None:
+        """Move `latest` to the end of `states`."""
+        while self.latest:
+            name, latest = self.latest.popitem()
+            self.states[name] = torch.cat([self.states[name], latest], dim=1)
+
     def _transform_states(self, transform: Callable[[Tensor], Tensor]) -> None:
+        self.merge_states()
         self.states = {name: transform(states) for name, states in self.states.items()}
 
     def reset(self) -> None:
         """Forget all tokens. A static cache keeps its buffers, whose addresses CUDA graphs have recorded."""
-        self.states, self.versions = {name: self.states[name] for name in self.lengths}, {}
+        self.states, self.latest, self.versions = {name: self.states[name] for name in self.lengths}, {}, {}
         for length in self.lengths.values():
             length.zero_()
 
     def crop(self, tokens_to_remove: int) -> None:
         """A caller that reuses a cached prompt removes its last token, and passes that token again on its own."""
+        self.merge_states()
         if tokens_to_remove:
             self.open_prompts = set(self.states)
         for name, states in self.states.items():
@@ -96,7 +108,7 @@ def get_state(cache: Cache | None, adapter_name: str, version: tuple[str, ...]) 
                 f"the library has changed since this KV cache was filled with adapter {adapter_name!r}, by training, "
                 "an edit or a concurrent `adapt`; start a new cache"
             )
-        length = layer.lengths.get(adapter_name)
+        length, states = layer.lengths.get(adapter_name), layer.latest.get(adapter_name, states)
         return states[:, -1] if length is None else states[:, (length - 1) % states.shape[1]][:, 0]
     if version and count_cached_tokens(cache) > 0:
         raise ValueError(
@@ -115,6 +127,7 @@ def get_cached_ids(cache: Cache, adapter_name: str) -> Tensor:
     """Return the latest token ids (b, any length) in `cache`, for which `get_state` has returned a state."""
     layer = _get_state_layer(cache)
     assert layer is not None
+    layer.merge_states()
     states = layer.states[adapter_name]
     if (length := layer.lengths.get(adapter_name)) is None:
         return get_recent_ids(states)
@@ -131,7 +144,12 @@ def update_state(cache: Cache, adapter_name: str, version: tuple[str, ...], stat
         layer.open_prompts ^= {adapter_name}
     stored = layer.states.get(adapter_name)
     if adapter_name not in layer.lengths and not (stored is None and _get_capacity(cache) > 0):
-        layer.states[adapter_name] = states if stored is None or not stored.shape[1] else torch.cat([stored, states], 1)
+        if stored is None or not stored.shape[1]:
+            layer.states[adapter_name] = states
+            return
+        latest = layer.latest[adapter_name] = torch.cat([layer.latest.get(adapter_name, states[:, :0]), states], dim=1)
+        if torch.compiler.is_compiling() or latest.shape[1] >= _MAX_LATEST_TOKENS:
+            layer.merge_states()
         return
     if stored is None or stored.shape[::2] != states.shape[::2]:
         stored = layer.states[adapter_name] = states.new_zeros(len(states), _get_capacity(cache), states.shape[2])

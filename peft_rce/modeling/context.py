@@ -72,6 +72,7 @@ class BackboneCall:
         forwards: The forward pass of each library, by adapter name.
         plans: The training plan of each adapter that learns from this call, by adapter name.
         inputs: The arguments that repeat the call, or None if it continues a KV cache.
+        first_layer: No layer below it is read or edited.
         detach_layer: The layer below which nothing needs a gradient.
         cache: The KV cache that the call received. Some models update it without returning it.
         token_split: The open context of `split_tokens`.
@@ -83,6 +84,7 @@ class BackboneCall:
     forwards: dict[str, LibraryForward] = field(default_factory=dict)
     plans: dict[str, ForwardPlan] = field(default_factory=dict)
     inputs: dict[str, object] | None = None
+    first_layer: int = 0
     detach_layer: int | None = None
     cache: Cache | None = None
     paged_forward: PagedForward | None = None

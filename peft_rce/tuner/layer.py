@@ -5,6 +5,7 @@ layer would hide its submodules from PEFT, so that a LoRA or `modules_to_save` a
 """
 
 import logging
+import sys
 from collections.abc import Iterable
 from functools import partial
 
@@ -184,7 +185,9 @@ class RCELayer(nn.Module, BaseTunerLayer):
 
     def _edit_arguments(
         self, index: int, module: nn.Module, args: tuple[Tensor, ...], kwargs: dict[str, Tensor]
-    ) -> tuple[tuple[Tensor, ...], dict[str, Tensor]]:
+    ) -> tuple[tuple[Tensor, ...], dict[str, Tensor]] | None:
+        if (call := context.call) is not None and index < call.first_layer:
+            return None
         if args:
             return (self.forward(args[0], index), *args[1:]), kwargs
         return args, kwargs | {"hidden_states": self.forward(kwargs["hidden_states"], index)}
@@ -215,6 +218,7 @@ class RCELayer(nn.Module, BaseTunerLayer):
             input_ids = get_tensor(arguments, "input_ids") if outer_inputs[1] is None else outer_inputs[1]
             assert input_ids is not None
             call.forwards = {name: reply.advance(input_ids) for name, reply in replies.items()}
+            call.first_layer = min((reply.first_layer for reply in replies.values()), default=sys.maxsize)
         elif is_edited and (batch := parse_inputs(arguments, cache, *outer_inputs)) is not None:
             if call.auxiliary is not None and call.auxiliary.create_forward is not None:
                 call.forwards[""] = forward = call.auxiliary.create_forward(batch)
