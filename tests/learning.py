@@ -5,7 +5,7 @@ from peft import get_peft_model
 
 from peft_rce import RCEConfig
 from peft_rce.modeling.context import context
-from peft_rce.modeling.generation import Generation
+from peft_rce.modeling.generation_state import Generation
 from tests.tiny import create_tiny_model
 
 PROMPT_LENGTH = 7

@@ -20,7 +20,7 @@ class Routing(NamedTuple):
 
 
 class TokenGroup(NamedTuple):
-    """Edits for some tokens. With `tokens` None, they have a leading axis p, and `weights` are (p, tokens each, any)."""
+    """Edits for some tokens. With `tokens` None, they have a leading axis p, and `weights` are (p, tokens, any)."""
 
     edits: list[LayerEdit]
     weights: Tensor

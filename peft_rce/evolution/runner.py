@@ -58,6 +58,9 @@ class Runner(Protocol):
     def context_length(self) -> int: ...
 
     @property
+    def device(self) -> torch.device: ...
+
+    @property
     def key_layer(self) -> int:
         """The decoder layer whose input a new key space reads, unless a target layer is below it."""
 

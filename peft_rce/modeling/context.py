@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, cast
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -18,10 +18,8 @@ from ..evolution.runner import ForwardFactory
 from ..routing.space import KeySpace
 from ..routing.tokens import UNKNOWN_ID, TokenBatch
 from .cache import count_cached_tokens
+from .generation_state import Generation
 from .paged_forward import PagedForward
-
-if TYPE_CHECKING:
-    from .generation import Generation
 
 
 class SharedPrefixCache(DynamicCache):

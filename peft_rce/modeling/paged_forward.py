@@ -7,7 +7,6 @@ The host holds the route with which a prompt ends, so the tokens of its reply sk
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -15,6 +14,7 @@ from torch import Tensor
 from ..concepts.confirmation import REQUEST_WINDOW, PromptEncoder
 from ..concepts.forward import LibraryForward
 from ..concepts.reply import can_hold_route, compute_label_deltas, read_routes
+from ..evolution.runner import Runner
 from ..routing.holding import HOLD_STATE_SIZE
 from ..routing.keys import MAX_HOLD
 from ..routing.tokens import UNKNOWN_ID, TokenBatch
@@ -22,9 +22,6 @@ from ..utils.transfer import upload_tensor
 from .held_routes import HeldEdits, HeldRoute
 from .paged_state import ScheduledSequence
 from .whole_prompts import RoutingForward, prepare_prompt
-
-if TYPE_CHECKING:
-    from .runner import DecoderRunner
 
 _MIN_BUCKET_LENGTH = 32
 
@@ -152,7 +149,7 @@ class PagedForward:
     """
 
     def __init__(
-        self, sequences: Sequence[ScheduledSequence], input_ids: Tensor, page_size: int | None, runner: "DecoderRunner"
+        self, sequences: Sequence[ScheduledSequence], input_ids: Tensor, page_size: int | None, runner: Runner
     ) -> None:
         groups: dict[str, dict[int, list[ScheduledSequence]]] = defaultdict(lambda: defaultdict(list))
         self._held: list[tuple[ScheduledSequence, HeldRoute]] = []

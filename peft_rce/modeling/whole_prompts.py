@@ -1,7 +1,6 @@
 """Prompts under continuous batching whose routes are needed before their last token is scheduled."""
 
 from collections.abc import Collection
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -9,14 +8,11 @@ from torch import Tensor
 from ..concepts.device import get_classifiers, get_pooler
 from ..concepts.forward import LibraryForward
 from ..concepts.reply import compute_label_deltas
+from ..evolution.runner import Runner
 from ..routing.tokens import TokenBatch
 from ..utils.transfer import upload_tensor
-from . import upstream
 from .held_routes import HeldRoute
 from .paged_state import ScheduledSequence
-
-if TYPE_CHECKING:
-    from .runner import DecoderRunner
 
 
 class RoutingForward(LibraryForward):
@@ -26,7 +22,7 @@ class RoutingForward(LibraryForward):
         pass
 
 
-def prepare_prompt(sequence: ScheduledSequence, runner: "DecoderRunner") -> None:
+def prepare_prompt(sequence: ScheduledSequence, runner: Runner) -> None:
     """Run the lower layers on a prompt that has a pinned concept, or that is split while a concept may edit it."""
     routing, input_ids = sequence.routing, sequence.prompt_ids[: sequence.routing.prompt_length]
     if routing.held is not None and routing.held.is_pinned:
@@ -44,7 +40,7 @@ def prepare_prompt(sequence: ScheduledSequence, runner: "DecoderRunner") -> None
             routing.prompt_targets.append(None if part.targets is None else part.targets[0])
 
 
-def _prepare_pinned_route(route: HeldRoute, input_ids: list[int], runner: "DecoderRunner") -> None:
+def _prepare_pinned_route(route: HeldRoute, input_ids: list[int], runner: Runner) -> None:
     library, route.label_deltas = route.library, {}
     if library.space is None:
         return
@@ -59,11 +55,9 @@ def _prepare_pinned_route(route: HeldRoute, input_ids: list[int], runner: "Decod
         route.label_deltas = dict(enumerate(deltas, len(input_ids) - 1))
 
 
-def _create_batch(input_ids: list[int], runner: "DecoderRunner") -> TokenBatch:
+def _create_batch(input_ids: list[int], runner: Runner) -> TokenBatch:
     return TokenBatch.from_input_ids(upload_tensor([input_ids], runner.device))
 
 
-def _compute_states(input_ids: list[int], layers: Collection[int], runner: "DecoderRunner") -> dict[int, Tensor]:
-    """Paged attention applies no causal mask outside a paged cache, so its plain variant runs instead."""
-    with upstream.use_plain_attention(runner.decoder.model):
-        return {layer: states[None] for layer, states in runner.compute_states([input_ids], layers)[0].items()}
+def _compute_states(input_ids: list[int], layers: Collection[int], runner: Runner) -> dict[int, Tensor]:
+    return {layer: states[None] for layer, states in runner.compute_states([input_ids], layers)[0].items()}

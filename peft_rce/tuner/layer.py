@@ -22,6 +22,7 @@ from ..concepts.library import Library
 from ..evolution.candidate import CandidateParameters
 from ..evolution.engine import ForwardPlan
 from ..evolution.planning import create_gradient_forward, create_inference_forward
+from ..modeling import upstream
 from ..modeling.cache import find_cache, get_cached_ids, get_state, is_prompt_open, update_state
 from ..modeling.context import (
     BackboneCall,
@@ -213,7 +214,9 @@ class RCELayer(nn.Module, BaseTunerLayer):
                 input_ids = outer_inputs[1]
             assert input_ids is not None
             call.is_sampling = store.is_sampling
-            call.paged_forward = PagedForward(store.get_sequences(), input_ids, store.page_size, self.runner)
+            # It may run whole prompts outside the paged cache, where paged attention applies no causal mask.
+            with upstream.use_plain_attention(self.decoder.model):
+                call.paged_forward = PagedForward(store.get_sequences(), input_ids, store.page_size, self.runner)
         elif generation and call.auxiliary is None and (replies := generation.get_replies(cache, names)) is not None:
             input_ids = get_tensor(arguments, "input_ids") if outer_inputs[1] is None else outer_inputs[1]
             assert input_ids is not None
@@ -327,8 +330,10 @@ class RCELayer(nn.Module, BaseTunerLayer):
         if call is None or output is None:
             return None
         hidden = output[0]
-        for forward in (*call.forwards.values(), *filter(None, [call.paged_forward])):
+        for forward in call.forwards.values():
             hidden = forward.edit_output(hidden)
+        if call.paged_forward is not None:
+            hidden = call.paged_forward.edit_output(hidden)
         if not isinstance(output, dict):
             output = hidden, *output[1:]
         elif hidden is not output[0]:
