@@ -9,6 +9,7 @@ from peft_rce.cli import main
 
 # Tiny models run faster on one thread, and give the same numbers for any number of cores.
 torch.set_num_threads(1)
+os.environ["TOKENIZERS_PARALLELISM"] = "false"
 # TRL's trainers otherwise send a request to the Hub. Subprocesses read the variable, and this process the constant.
 os.environ["HF_HUB_DISABLE_TELEMETRY"], constants.HF_HUB_DISABLE_TELEMETRY = "1", True
 # No test downloads a model. Those of the sentence encoder create a tiny one.
@@ -17,6 +18,13 @@ os.environ["PEFT_RCE_ENCODER"] = "none"
 
 def pytest_collection_finish():
     """Exclude the imported libraries from garbage collection, which every `Trainer.train` would spend 0.5 s on."""
+    gc.freeze()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _freeze_surviving_objects():
+    """Also exclude what earlier test files have imported, compiled and cached."""
+    gc.collect()
     gc.freeze()
 
 

@@ -22,7 +22,7 @@ class BenchmarkOptions:
     """The options of `eval` that need `--benchmark`."""
 
     cot: Annotated[bool, Option("--cot", help="Benchmarks: ask for a chain of thought.")] = False
-    shift: Annotated[ShiftName | None, Option(help="ARC: change every task, keeping its rule.")] = None
+    shift: Annotated[ShiftName | None, Option(help="ARC: apply this change to every task.")] = None
     samples: Annotated[
         int | None, Option(min=1, metavar="N", help="Benchmarks: sample N completions, and take the majority answer.")
     ] = None

@@ -41,15 +41,8 @@ def ranks(saved, tmp_path_factory):
     # FSDP allows no pass during the optimizer's step, so the step that spawns the second candidate is dropped.
     with patch("peft_rce.evolution.engine.recompute_gradient", return_value=False):
         create_trainer(without_replay := create_rce_model(), create_batches(10, 10), directory / "reference").train()
-    command = [sys.executable, "-m", "tests.compatibility.two_ranks"]
-    processes = [
-        subprocess.Popen([*command, rank, directory, saved.one], cwd=ROOT, env=create_environment()) for rank in "01"
-    ]
-    try:
-        assert [process.wait(TIMEOUT_SECONDS) for process in processes] == [0, 0]
-    finally:
-        for process in processes:
-            process.kill()
+    command = [sys.executable, "-m", "tests.compatibility.two_ranks", directory, saved.one]
+    subprocess.run(command, cwd=ROOT, env=create_environment(), check=True, timeout=TIMEOUT_SECONDS)
 
     def load_results(name):
         both = [torch.load(directory / f"{name}-{rank}.pt", weights_only=False) for rank in range(2)]

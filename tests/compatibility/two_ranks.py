@@ -1,4 +1,4 @@
-"""The program that `test_processes` starts twice. It runs every scenario, since a new process takes seconds to start.
+"""The two ranks of `test_processes`. They are forked after the imports, which take seconds, and run every scenario.
 
 Each scenario saves its result or its traceback in the directory.
 """
@@ -14,7 +14,7 @@ import torch
 from accelerate import Accelerator, DistributedType
 from accelerate.state import AcceleratorState, PartialState
 from peft import get_peft_model
-from torch import distributed
+from torch import distributed, multiprocessing
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
@@ -114,7 +114,7 @@ def run_sft_trainer(directory, kind, **options):
     return collect_results(trainer.model)
 
 
-def run_trainer(directory, fsdp=None, config=None):
+def run_trainer(directory, fsdp=None, config=None, task_steps=(10, 10)):
     """Train without interruption, and then resume from a checkpoint inside the training of the first candidate."""
     results = {}
     for name, checkpoint in (("uninterrupted", None), ("resumed", str(directory / "checkpoint-5"))):
@@ -126,7 +126,7 @@ def run_trainer(directory, fsdp=None, config=None):
                 weight.data.zero_()
         model = get_peft_model(base, config or RCEConfig(task_type="CAUSAL_LM"))
         trainer = (Trainer if fsdp is None else ShardingTrainer)(
-            model, args, train_dataset=create_dataset(create_batches(10, 10))
+            model, args, train_dataset=create_dataset(create_batches(*task_steps))
         )
         trainer.train(checkpoint)
         trainer.save_model(str(directory / name))
@@ -164,9 +164,8 @@ def adapt_locally(rank):
         return [(concept.rows, concept.steps) for concept in adaptation.concepts]
 
 
-def main(rank, directory, adapter):
+def run_rank(rank, directory, adapter):
     torch.set_num_threads(1)
-    gc.freeze()
 
     def run_scenario(name, scenario):
         try:
@@ -199,10 +198,8 @@ def main(rank, directory, adapter):
     run_scenario("fsdp2 sft", lambda: run_sft_trainer(directory / "sft", ShardingSFTTrainer, fsdp=True))
     run_scenario("fsdp2 trainer", lambda: run_trainer(directory / "fsdp2", {}))
     run_scenario("fsdp2 best step", lambda: restore_best_step(directory / "best"))
-    run_scenario(
-        "fsdp2 paper",
-        lambda: run_trainer(directory / "paper", {}, RCEConfig.paper(task_type="CAUSAL_LM", generator_width=16)),
-    )
+    paper = RCEConfig.paper(task_type="CAUSAL_LM", generator_width=16)
+    run_scenario("fsdp2 paper", lambda: run_trainer(directory / "paper", {}, paper, task_steps=(5, 4)))
     low_memory = {"activation_checkpointing": True, "cpu_ram_efficient_loading": True}
     run_scenario("low_memory trainer", lambda: run_trainer(directory / "low_memory", low_memory))
     sharded_state = {"state_dict_type": "SHARDED_STATE_DICT"}
@@ -210,8 +207,9 @@ def main(rank, directory, adapter):
         "sharded checkpoints", lambda: capture_setup_error(lambda: run_trainer(directory / "shards", sharded_state))
     )
     distributed.destroy_process_group()
-    gc.unfreeze()
 
 
 if __name__ == "__main__":
-    main(int(sys.argv[1]), Path(sys.argv[2]), sys.argv[3])
+    gc.freeze()
+    multiprocessing.start_processes(run_rank, (Path(sys.argv[1]), sys.argv[2]), nprocs=2, start_method="fork")
+    gc.unfreeze()
