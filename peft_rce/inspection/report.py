@@ -153,21 +153,12 @@ def inspect_model(
     max_length: int = MAX_LENGTH,
     progress: Progress = ignore_progress,
 ) -> LibraryReport:
-    """Describe the active adapter of a loaded model. The model is unchanged, so training can continue.
+    """Describe the active RCE adapter of a loaded model. The model is unchanged, so training can continue.
 
-    Args:
-        model: A model with an active RCE adapter.
-        tasks: Any source of `read_rows` for each task, by name.
-        tokenizer: The model's tokenizer, which `tasks` requires.
-        limit: The maximum number of rows to trace for each task. They are evenly spaced.
-        max_length: The maximum number of tokens of a row, unless the model's context is shorter.
-        progress: Called after each traced row.
-
-    Returns:
-        The report, whose `activity` is None without `tasks`.
+    The other arguments and the result are those of `inspect_adapter`.
 
     Raises:
-        ValueError: If `tasks` is given without `tokenizer`.
+        ValueError: If `tasks` is given without the model's `tokenizer`.
         DataError: If the data of a task is malformed.
     """
     concepts, rows = concepts_of(model), _read_tasks(tasks, limit, max_length)
