@@ -9,6 +9,7 @@ import signal
 import tempfile
 import traceback
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from tokenizers.models import WordLevel
 from tokenizers.pre_tokenizers import WhitespaceSplit
 from transformers import (
     CONFIG_MAPPING,
+    AutoConfig,
     AutoModelForCausalLM,
     PreTrainedConfig,
     PreTrainedModel,
@@ -28,6 +30,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from peft_rce import RCEConfig, crystallize
 from peft_rce.crystallization import CrystalSettings
+from peft_rce.modeling.decoder import find_config_limitation
 
 MAX_PARAMETER_COUNT = 30_000_000
 PROMPT_LENGTH = 7
@@ -59,8 +62,19 @@ SHARED_KV_LAYERS = {
     "num_kv_shared_layers": 2,
     "sliding_window": 4,
 }
+DOTS3_SLIDING_FIELDS = (
+    "num_attention_heads num_key_value_heads q_lora_rank kv_lora_rank head_dim qk_nope_head_dim qk_rope_head_dim "
+    "v_head_dim"
+)
+INKLING2_FIELDS = {
+    "unpadded_vocab_size": 384,
+    "swa_num_attention_heads": 4,
+    "swa_num_key_value_heads": 4,
+    "swa_head_dim": 16,
+    "n_layers_per_attn_res_block": 2,
+}
 OVERRIDES: dict[str, dict[str, Any]] = {
-    "bailing_hybrid": HYBRID_LAYERS,
+    "bailing_hybrid": HYBRID_LAYERS | {"linear_head_dim": 8},
     "dots1": {"n_shared_experts": 1},
     "kimi_linear": HYBRID_LAYERS,
     "bamba": {"attn_layer_indices": [1, 3]},
@@ -72,6 +86,36 @@ OVERRIDES: dict[str, dict[str, Any]] = {
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"expand": 1},
     "recurrent_gemma": {"w_init_variance_scale": 1.0},
+    "blt": {"encoder_hash_byte_group_vocab": 64},
+    "cohere_compass_text": {
+        "rope_parameters": {"full_attention": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [3, 3, 2]}}
+    },
+    "dbrx": {"attn_config": {"kv_n_heads": 4, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dory": {"n_input_layers": 1, "n_recurrent_layers": 2, "n_output_layers": 1},
+    "dots3_note": {
+        "vision_config": {"adapter_in_dim": 64, "adapter_out_dim": 64, "mlp_layer_types": ["dense"] * 4},
+        "audio_config": {"adapter_input_size": 64, "adapter_out_dim": 64},
+    },
+    "dots3_note_text": {"shared_experts_intermediate_size": 16, "head_dim": 16}
+    | {f"swa_{name}": FIELDS[name] for name in DOTS3_SLIDING_FIELDS.split()},
+    "gemma4_assistant": {
+        "text_config": {
+            "model_type": "gemma4_text",
+            "hidden_size_per_layer_input": 0,
+            "vocab_size_per_layer_input": 0,
+            "num_kv_shared_layers": 4,
+        }
+    },
+    "inkling2_text": INKLING2_FIELDS,
+    "inkling2_loop_text": INKLING2_FIELDS | {"loop_layer_index_start": 2, "loop_layer_index_end": 4},
+    "kolibri1_1": {"index_num_heads": 1},
+    "mimo_v2_flash": {"num_key_value_heads": 2},
+    "qwen4_exp_text": {f"indexer_{name}": 4 for name in ("n_heads", "budget", "compress_ratio")}
+    | {"indexer_kv_heads": 1, "indexer_head_dim": 16},
+    "reformer": {"axial_pos_embds_dim": (32, 32), "axial_pos_shape": (16, 16), "attn_layers": ["local"] * 4},
+    "zamba": {"layers_block_type": ["linear_attention", "hybrid"] * 2, "attention_hidden_size": 128},
+    "zamba2": {"layers_block_type": ["linear_attention", "hybrid"] * 2},
+    "zaya": {"num_experts_per_tok": 1, "num_key_value_heads": 2},
 }
 
 
@@ -81,10 +125,14 @@ def create_config(config_class: type[PreTrainedConfig], **overrides: Any) -> Pre
     fields: dict[str, Any] = {name: value for name, value in FIELDS.items() if name in names}
     if "qk_rope_head_dim" in fields:
         fields.pop("head_dim", None)
-    for name in config_class.sub_configs:
-        if isinstance(sub_config := getattr(config_class(), name, None), PreTrainedConfig):
+    overrides = OVERRIDES.get(config_class.model_type, {}) | overrides
+    for name, declared in config_class.sub_configs.items():
+        if name in overrides:
+            sub_class = CONFIG_MAPPING[overrides[name]["model_type"]] if declared is AutoConfig else declared
+            overrides[name] = create_config(sub_class, **overrides[name])
+        elif isinstance(sub_config := getattr(config_class(), name, None), PreTrainedConfig):
             fields[name] = create_config(type(sub_config))
-    return config_class(**fields | OVERRIDES.get(config_class.model_type, {}) | overrides)
+    return config_class(**fields | overrides)
 
 
 def create_model(model_type: str, **overrides: Any) -> PreTrainedModel:
@@ -159,6 +207,9 @@ def check_architecture(model_type: str, *, crystallizes: bool = False) -> tuple[
     try:
         base_model = create_model(model_type)
     except Exception as error:
+        with suppress(Exception):  # Gemma 3n needs timm, and `from_config` cannot create MusicGen's decoder.
+            if limitation := find_config_limitation(create_config(CONFIG_MAPPING[model_type])):
+                return "rejected", f"by its config, since {limitation}"
         return "not checked", f"the base model cannot be built at this size: {error!r}"
     try:
         model = get_peft_model(base_model, RCEConfig(task_type="CAUSAL_LM", r=4))

@@ -13,7 +13,15 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..routing.tokens import TokenBatch
 
-_STREAM_COUNT_FIELDS = ("altup_num_inputs", "hc_count", "hc_mult")
+_UNSUPPORTED_COUNTS = (
+    (("altup_num_inputs", "hc_count", "hc_mult"), 1, "it has several residual streams, and concepts edit one"),
+    (("n_recurrent_loops", "loop_num_passes"), 2, "it runs some layers repeatedly, and concepts edit each once"),
+)
+_UNSUPPORTED_TYPES = {
+    "gemma4_assistant": "it drafts tokens from the states of another model",
+    "git": "its loss expects an image before the text",
+    **dict.fromkeys(("musicgen_decoder", "musicgen_melody_decoder"), "it predicts several codebooks of audio"),
+}
 _OTHER_STATE_ARGUMENTS = {"mems", "past_buckets_states", "state"}
 
 
@@ -52,26 +60,22 @@ class Decoder:
                 "`model` must be a decoder-only model with an `lm_head`, as from `AutoModelForCausalLM`, "
                 f"and {type(inner or model).__name__} is not one"
             )
-        layer_count = inner.config.get_text_config().num_hidden_layers
+        layer_count = getattr(inner.config.get_text_config(), "num_hidden_layers", None)
         decoder_modules = set(inner.get_decoder().modules())
         for name, module in model.named_modules():
             if isinstance(module, nn.ModuleList) and len(module) == layer_count and module in decoder_modules:
                 backbone = model.get_submodule(name.rpartition(".")[0])
                 decoder = cls(inner, backbone, module, name, list(inspect.signature(backbone.forward).parameters))
-                if limitation := decoder._find_limitation():
+                if limitation := find_config_limitation(inner.config) or decoder._find_limitation():
                     raise ValueError(f"RCE does not support {type(inner).__name__}: {limitation}")
                 return decoder
-        raise ValueError(f"{type(inner).__name__} has no list of its {layer_count} decoder layers")
+        raise ValueError(f"RCE does not support {type(inner).__name__}: its decoder layers are not in one list")
 
     @cached_property
     def config(self) -> PreTrainedConfig:
         return self.model.config.get_text_config()
 
     def _find_limitation(self) -> str | None:
-        if any(isinstance(count := getattr(self.config, name, None), int) and count for name in _STREAM_COUNT_FIELDS):
-            return "it has several residual streams, and concepts edit one"
-        if getattr(self.config, "cross_attention_layers", None):
-            return "it skips some of its layers for text, and concepts read and edit fixed layers"
         if not {"input_ids", "inputs_embeds"}.intersection(self.argument_names):
             return "the module that runs its layers receives no tokens"
         if _OTHER_STATE_ARGUMENTS.intersection(self.argument_names) or self.config.model_type == "xlstm":
@@ -102,6 +106,17 @@ class Decoder:
     def replace_forwards(self, forwards: Mapping[int, Callable[..., object]]) -> AbstractContextManager[None]:
         """Replace the `forward` of decoder layers, by index, inside the block. Their hooks still run."""
         return replace_module_forwards({self.layers[index]: forward for index, forward in forwards.items()})
+
+
+def find_config_limitation(config: PreTrainedConfig) -> str | None:
+    """Return why RCE does not support the model that `config` describes, if its fields show that."""
+    model_type, config = config.model_type, config.get_text_config(decoder=True)
+    for names, minimum, limitation in _UNSUPPORTED_COUNTS:
+        if any(isinstance(count := getattr(config, name, None), int) and count >= minimum for name in names):
+            return limitation
+    if getattr(config, "cross_attention_layers", None):
+        return "it skips some of its layers for text, and concepts read and edit fixed layers"
+    return _UNSUPPORTED_TYPES.get(model_type) or _UNSUPPORTED_TYPES.get(config.model_type)
 
 
 @contextmanager

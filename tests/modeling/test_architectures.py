@@ -3,12 +3,13 @@
 import pytest
 import torch
 from peft import get_peft_model
-from transformers import StaticCache
+from transformers import MusicgenDecoderConfig, MusicgenForCausalLM, StaticCache
 
 from examples.benchmarks.architectures import (
     PROMPT_LENGTH,
     check_architecture,
     create_batch,
+    create_config,
     create_model,
     measure_crystallization,
     train_model,
@@ -23,11 +24,20 @@ def test_architecture_trains_and_decodes_with_a_cache(model_type):
     assert outcome == "passed", reason
 
 
-@pytest.mark.parametrize("model_type", ["bart", "bert", "bert-generation", "gemma3n_text", "rwkv"])
+@pytest.mark.parametrize(
+    "model_type", ["bart", "bert", "bert-generation", "blt", "dory", "gemma3n_text", "gemma4_assistant", "git", "rwkv"]
+)
 def test_unsupported_architecture_is_rejected_by_name(model_type):
     model = create_model(model_type)
 
     with pytest.raises(ValueError, match=f"does not support {type(model).__name__}"):
+        get_peft_model(model, RCEConfig(task_type="CAUSAL_LM"))
+
+
+def test_decoder_of_audio_is_rejected():
+    model = MusicgenForCausalLM(create_config(MusicgenDecoderConfig))
+
+    with pytest.raises(ValueError, match="does not support MusicgenForCausalLM: it predicts several codebooks"):
         get_peft_model(model, RCEConfig(task_type="CAUSAL_LM"))
 
 
