@@ -2,24 +2,27 @@
 
     python examples/benchmarks/peers.py DATA/streams/intents --prose DATA/prose/wikitext2-valid.txt [PEER...]
 
-Without --rate, LoRA gets the best of three learning rates, chosen on the first task's training rows.
+Without --rate, LoRA gets the best of three learning rates, chosen on the first task's training rows. The
+embedding classifier's shrinkage is chosen there too.
 """
 
 import argparse
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from common import Benchmark, Rows, compute_mean, compute_standard_error, read_tasks, sample_rows, save_result
+from embedding_classifier import EmbeddingClassifier, embed_prompts, select_shrinkage
 from olora import add_task
 from peft import ArrowConfig, create_arrow_model
+from torch import Tensor
 
 from peft_rce.evaluation import measure_drift
 
-PEERS = ("sequential", "replay", "o_lora", "all_at_once", "per_task", "arrow")
+PEERS = ("sequential", "replay", "o_lora", "all_at_once", "per_task", "arrow", "embedding_classifier")
 REPLAY_SHARE = 0.05
 
 
@@ -153,6 +156,30 @@ class Peers:
         model = create_routed_model(top_k)
         return self._summarize_runs(self._score_tasks(model), self._measure_drift(model), runs, runs, self.rate) | {
             "top_k": top_k
+        }
+
+    def measure_embedding_classifier(self) -> dict[str, Any]:
+        """No language model runs, so it gives only completions that it has seen, and gives one for any prompt."""
+
+        def embed_tasks(tasks: Sequence[Rows]) -> list[tuple[Tensor, list[str]]]:
+            parts = embed_prompts([row["prompt"] for rows in tasks for row in rows]).split(list(map(len, tasks)))
+            return [(part, [row["completion"] for row in rows]) for part, rows in zip(parts, tasks, strict=True)]
+
+        tests, started, own = embed_tasks(self.tests), time.process_time(), []
+        trains = embed_tasks(self.trains)
+        classifier = EmbeddingClassifier(trains[0][0].shape[1], select_shrinkage(*trains[0]))
+        for train, test in zip(trains, tests, strict=True):
+            classifier.add_rows(*train)
+            own.append(classifier.measure_accuracy(*test))
+        seconds, final = time.process_time() - started, [classifier.measure_accuracy(*test) for test in tests]
+        return {
+            "accuracy": final,
+            "mean": compute_mean(final),
+            "standard_error": compute_standard_error(final, len(self.tests[0])),
+            "forgetting": compute_mean(then - now for then, now in zip(own[:-1], final, strict=False)),
+            "training_cpu_seconds": round(seconds),
+            "megabytes": round(classifier.byte_count / 1e6, 1),
+            "shrinkage": classifier.shrinkage,
         }
 
 
