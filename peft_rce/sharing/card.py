@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from importlib.metadata import version
+from importlib.metadata import distributions, version
 from pathlib import Path
 from typing import Any
 
@@ -127,7 +127,8 @@ def _format_description(libraries: Mapping[str, Library], base: str | None, repo
     for subfolder, library in sorted(libraries.items()):
         heading = f"## Concepts in {_escape_text(subfolder)}" if subfolder else "## Concepts"
         lines += ["", heading, "", *_format_library(library)]
-    return "\n".join([*lines, "", f"Saved with peft_rce {version('peft_rce')} and PEFT {version('peft')}."])
+    own_version = next((found.version for found in distributions(name="peft_rce")), "from source")
+    return "\n".join([*lines, "", f"Saved with peft_rce {own_version} and PEFT {version('peft')}."])
 
 
 def _format_library(library: Library) -> list[str]:
