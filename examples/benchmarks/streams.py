@@ -1,6 +1,6 @@
 """Tasks in turn, in a hand-written loop, with the adapter saved and reloaded between them.
 
-    python examples/benchmarks/streams.py DATA NAME... [--adapters DIR]
+    python examples/benchmarks/streams.py DATA NAME... [--seed N] [--adapters DIR]
 
 DATA contains streams/NAME and prose/wikitext2-valid.txt. DIR receives the adapter after each task.
 """
@@ -22,14 +22,14 @@ Result = dict[str, object]
 
 
 class Streams:
-    def __init__(self, data: Path, adapters: Path) -> None:
-        self.data, self.adapters, self.benchmark = data, adapters, Benchmark()
+    def __init__(self, data: Path, adapters: Path, seed: int) -> None:
+        self.data, self.adapters, self.seed, self.benchmark = data, adapters, seed, Benchmark()
         self.intents = read_tasks(data / "streams/intents")
 
     def run_stream(self, name: str, tasks: Tasks) -> Result:
         benchmark, model, own = self.benchmark, self.benchmark.create_model(), []
         for task, (train, test) in tasks.items():
-            benchmark.train_model(model, train).save_pretrained(self.adapters / name / task)
+            benchmark.train_model(model, train, seed=self.seed).save_pretrained(self.adapters / name / task)
             model = benchmark.load_adapter(self.adapters / name / task)
             own.append(benchmark.measure_accuracy(model, test))
             print(task, own[-1], flush=True)
@@ -40,6 +40,7 @@ class Streams:
             "mean": compute_mean(final),
             "points_forgotten": compute_mean(before - after for before, after in zip(own[:-1], final, strict=False)),
             "drift": self.measure_drift(model),
+            "edits_prompt": [concept.edits_prompt for concept in model.concepts],
             "keys": [concept.key_count for concept in model.concepts],
         }
 
@@ -67,12 +68,15 @@ class Streams:
         return self.run_stream("skills", read_tasks(self.data / "streams/skills"))
 
     def measure_sorted_skills(self) -> Result:
-        streams = Streams(self.data, self.adapters / "sorted")
+        streams = Streams(self.data, self.adapters / "sorted", self.seed)
         streams.benchmark.sorts_by_length = True
         return streams.measure_skills()
 
     def measure_instructions(self) -> Result:
         return self.run_stream("instructions", read_tasks(self.data / "streams/instructions"))
+
+    def measure_extraction(self) -> Result:
+        return self.run_stream("extraction", read_tasks(self.data / "streams/extraction"))
 
     def measure_transfer(self) -> Result:
         """The later tasks of `intents` from few rows, learned in turn and each on an empty library."""
@@ -91,15 +95,16 @@ class Streams:
 
 
 if __name__ == "__main__":
-    names = ("intents", "skills", "sorted_skills", "instructions", "transfer")
+    names = ("intents", "skills", "sorted_skills", "instructions", "extraction", "transfer")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("names", nargs="+", choices=names)
+    parser.add_argument("--seed", type=int, default=0, help="orders the rows")
     parser.add_argument("--adapters", type=Path)
     arguments = parser.parse_args()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("peft_rce").setLevel(logging.INFO)
     with tempfile.TemporaryDirectory() as directory:
-        streams = Streams(arguments.data, arguments.adapters or Path(directory))
+        streams = Streams(arguments.data, arguments.adapters or Path(directory), arguments.seed)
         for name in arguments.names:
-            save_result(name, getattr(streams, f"measure_{name}")())
+            save_result(f"{name}_seed_{arguments.seed}" if arguments.seed else name, getattr(streams, f"measure_{name}")())
