@@ -46,14 +46,14 @@ def save_result(name: str, result: dict[str, Any]) -> None:
 class Benchmark:
     """One base model, and training on it by the protocol: batch 8, AdamW at 1e-3, a cosine schedule for each task."""
 
-    def __init__(self, name: str = "HuggingFaceTB/SmolLM2-135M") -> None:
+    def __init__(self, name: str = "HuggingFaceTB/SmolLM2-135M", dtype: str = "float32") -> None:
         self.sorts_by_length = False
         """Whether each batch has rows of similar length. The batches are still shuffled."""
-        self.name, self.tokenizer = name, AutoTokenizer.from_pretrained(name)
+        self.name, self.dtype, self.tokenizer = name, dtype, AutoTokenizer.from_pretrained(name)
         self._arrange_batch = pack_sequences if isolates_sequences(self.load_base_model()) else describe_padded
 
     def load_base_model(self) -> Any:
-        return AutoModelForCausalLM.from_pretrained(self.name, dtype=torch.float32)
+        return AutoModelForCausalLM.from_pretrained(self.name, dtype=self.dtype)
 
     def create_model(self, config: Any = None) -> Any:
         torch.manual_seed(0)
@@ -125,7 +125,7 @@ def compute_answer_log_probs(model: Any, batch: dict[str, torch.Tensor]) -> tupl
     inputs = {name: value for name, value in batch.items() if name != "labels"}
     with model.get_output_embeddings().register_forward_pre_hook(lambda _, states: states[0][targets != IGNORE_INDEX]):
         logits = model(**inputs, shift_labels=targets, use_cache=False).logits
-    log_probs = logits.log_softmax(-1)
+    log_probs = logits.float().log_softmax(-1)
     return log_probs, -log_probs.gather(1, targets[targets != IGNORE_INDEX][:, None])[:, 0]
 
 

@@ -107,4 +107,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as directory:
         streams = Streams(arguments.data, arguments.adapters or Path(directory), arguments.seed)
         for name in arguments.names:
-            save_result(f"{name}_seed_{arguments.seed}" if arguments.seed else name, getattr(streams, f"measure_{name}")())
+            save_result(
+                f"{name}_seed_{arguments.seed}" if arguments.seed else name, getattr(streams, f"measure_{name}")()
+            )

@@ -9,13 +9,13 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..routing.classifier import ClassifierTable
+from ..routing.format_1 import Discriminant, LinearProbes, Prototypes
 from ..routing.keys import RoutingKeys, Trigger
 from ..routing.moments import pool_scatters
-from ..routing.router import Format1Prototypes, Router
+from ..routing.router import Router
 from ..routing.space import Pooler
 from ..routing.table import KeyTable
 from ..routing.tournament import Stage, Tournament, compute_mean_direction
-from ..routing.view_gates import Discriminant, LinearProbes
 from ..utils.transfer import use_cpu_default
 from .edit import Edit
 from .library import FACTS, Concept, KeyGate, Library
@@ -135,11 +135,8 @@ def compute_prototype(library: Library, concept: Concept) -> Tensor:
     """Return the direction (f,) of the mean prompt of a keyed or a format-1 concept, in the library's key space."""
     if isinstance(concept.gate, KeyGate):
         return compute_mean_direction(concept.gate.keys)
-    space, views = library.space, library.layout.views
-    assert space is not None and isinstance(concept.gate, LinearProbes)
-    nearest = min(range(len(views)), key=lambda index: (abs(views[index].layer - space.layer), views[index].decay))
-    mean = concept.gate.inputs.view(len(views), -1)[nearest]
-    return functional.normalize((mean - space.means[0]) @ space.projection.float(), dim=0)
+    assert library.space is not None and isinstance(concept.gate, LinearProbes)
+    return concept.gate.compute_prototype(library.layout.views, library.space)
 
 
 def list_format_2_scatters(library: Library) -> list[tuple[float, Tensor]]:
@@ -200,11 +197,9 @@ def _create_tournament(
     return Tournament.from_stages(stages, device) if stages else None
 
 
-def _create_prototypes(library: Library, gates: dict[int, KeyGate], device: torch.device) -> Format1Prototypes:
+def _create_prototypes(library: Library, gates: dict[int, KeyGate], device: torch.device) -> Prototypes:
     directions = torch.stack([compute_prototype(library, concept) for concept in library.concepts]).to(device)
     rivals = [concept.id for concept in library.concepts if not concept.key_count]
     by_concept = (gates[index].format_1_margins if index in gates else {} for index in range(len(library)))
     margins = [[own.get(id, 0.0) for id in rivals] for own in by_concept]
-    return Format1Prototypes(
-        directions[get_view_indices(library, device)], directions, torch.tensor(margins, device=device)
-    )
+    return Prototypes(directions[get_view_indices(library, device)], directions, torch.tensor(margins, device=device))

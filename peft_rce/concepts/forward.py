@@ -12,6 +12,7 @@ from ..routing.space import Pooled
 from ..routing.table import KeyMatch
 from ..routing.tokens import TokenBatch
 from ..routing.view_gates import ViewGate
+from ..utils.transfer import upload_tensor
 from .confirmation import Confirmation
 from .device import (
     get_classifiers,
@@ -234,7 +235,7 @@ class LibraryForward:
         library, targets, candidate = self.library, self.targets, self.candidate
         scaling = self.batch.attention_mask.float()
         if self.row_scaling is not None:
-            scaling = scaling * self.row_scaling.to(device)[:, None]
+            scaling = scaling * upload_tensor(self.row_scaling, device)[:, None]
         is_overridden = candidate is not None and candidate.gate_override is not None and not candidate.gradient_only
         if is_overridden and self.candidate_weights is not None:
             scaling = scaling * (self.candidate_weights == 0)
@@ -253,7 +254,7 @@ class LibraryForward:
         if parts:
             indices, weights = (torch.cat(tensors, dim=-1) for tensors in zip(*parts, strict=True))
             if self.concept_scaling is not None:
-                weights = weights * self.concept_scaling.to(device)[indices]
+                weights = weights * upload_tensor(self.concept_scaling, device)[indices]
             self.routing = Routing(indices, weights)
             self._groups = group_tokens(get_stacked_edits(library, device), self.routing)
 

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from ..routing.classifier import LabelClassifier
 from ..routing.exclusion import Negatives
+from ..routing.format_1 import Covariance, LinearProbes
 from ..routing.keys import RoutingKeys
-from ..routing.moments import Covariance
 from ..routing.space import KeySpace
-from ..routing.view_gates import LinearProbes, PoolingSpec
+from ..routing.view_gates import PoolingSpec
 from .edit import Edit
 from .facts import FactTable
 
@@ -242,6 +242,10 @@ class Library:
     @property
     def has_keys(self) -> bool:
         return self.facts is not None or self.negatives is not None or any(concept.key_count for concept in self.stored)
+
+    @property
+    def has_view_gate(self) -> bool:
+        return self.layout.gate_width is not None or any(not concept.key_count for concept in self.concepts)
 
     @property
     def edits_prompts(self) -> bool:

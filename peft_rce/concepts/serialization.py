@@ -13,11 +13,11 @@ import torch
 from torch import Tensor
 
 from ..routing.classifier import MAX_LABEL_LENGTH, LabelClassifier
+from ..routing.format_1 import Covariance, LinearProbes
 from ..routing.keys import RoutingKeys
-from ..routing.moments import Covariance
 from ..routing.space import EncoderSpec, KeySpace
 from ..routing.tokens import MAX_DELIMITER_LENGTH, TurnFormat
-from ..routing.view_gates import LinearProbes, PoolingSpec
+from ..routing.view_gates import PoolingSpec
 from ..utils.transfer import use_cpu_default
 from .edit import Edit
 from .library import Concept, Event, EventKind, KeyGate, Layout, Library

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from ..concepts.library import Concept, Library
+from ..concepts.library import Concept, KeyGate, Library
 from ..data import MAX_LENGTH, Example, Examples, Rows, Source, encode_rows, read_rows
 from ..evolution.negatives import create_generic_sequences
 from ..tuner.model import concepts_of, find_layer
@@ -282,6 +282,12 @@ class CrystallizationJob:
         subjects = {id: "the replay" if id is None else format_concept(self.concepts[id]) for id in gaps}
         layers_prefix = self.forward.module_names[self.forward.layers] + "."
         notes = [f"{subjects[id]} is evaluated on its fitted rows" for id, gap in gaps.items() if not gap.held_out]
+        notes += [
+            f"{format_concept(concept)} has a classifier of labels, which a LoRA cannot contain. The crystal "
+            "can agree on the concept's training rows and be less accurate on new requests, so score it on test rows"
+            for concept in concepts
+            if isinstance(concept.gate, KeyGate) and concept.gate.classifier
+        ]
         notes += [
             f"the earlier LoRA changes {name}, which some servers reject"
             for name in lora

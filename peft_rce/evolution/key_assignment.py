@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..concepts.device import MAX_SCATTER_WEIGHT, compute_prototype, get_router, list_format_2_scatters
 from ..concepts.library import Concept, KeyGate, Library
+from ..routing.format_1 import fit_margin
 from ..routing.keys import RoutingKeys
 from ..routing.moments import POOLED_SCATTER_RANK, pool_scatters
 from .clustering import MIN_GROUP_SIZE, Cluster, Clusterer, group_indices
@@ -22,7 +23,6 @@ from .supersession import find_superseded_keys
 MAX_SMALL_RUN = 31
 """A run of more examples saves no key of a single prompt."""
 _MIN_COMPARED_EXAMPLES, _WORSE_MARGIN = 8, 0.05
-_FORMAT_1_DEVIATIONS, _MIN_DISJOINT_EXAMPLES = 2, 32
 _REPAIR_ROUNDS = 2
 
 
@@ -129,11 +129,8 @@ def _fit_format_1_margins(library: Library, child: Concept, fitter: KeyFitter) -
     """Return, by id, the advantage with which `child` wins its prompts from a format-1 concept that accepts them."""
     margins = {}
     for rival in (concept for concept in library.concepts if not concept.key_count):
-        if len(indices := [index for index in fitter.positives if fitter.buffer.owners[index] == rival.id]) > 1:
-            content = fitter.space.unpack_features(fitter.buffer.features[indices]).content.cpu()
-            deficits = content @ (compute_prototype(library, rival) - compute_prototype(library, child))
-            margins[rival.id] = max((deficits.mean() + _FORMAT_1_DEVIATIONS * deficits.std()).item(), 0.0)
-        elif len(fitter.positives) >= _MIN_DISJOINT_EXAMPLES:
-            # Its gate was closed on these prompts, so a request that opens it is not one of them.
-            margins[rival.id] = -2.0
+        indices = [index for index in fitter.positives if fitter.buffer.owners[index] == rival.id]
+        content = fitter.space.unpack_features(fitter.buffer.features[indices]).content.cpu()
+        deficits = content @ (compute_prototype(library, rival) - compute_prototype(library, child))
+        margins[rival.id] = fit_margin(deficits, len(fitter.positives))
     return margins

@@ -12,8 +12,8 @@ from torch import Tensor
 from ..concepts.device import compute_prototype
 from ..concepts.edit import Edit
 from ..concepts.library import Concept, Event, KeyGate, Library
+from ..routing.format_1 import LinearProbes, find_duplicate_probes
 from ..routing.keys import RoutingKeys
-from ..routing.view_gates import LinearProbes
 from .mdl import RunningMean, compute_description_length
 from .supersession import have_same_prompts
 
@@ -200,8 +200,5 @@ def _find_format_1_duplicates(library: Library) -> list[tuple[str, str]]:
     probes = {concept.id: concept.gate for concept in library.concepts if isinstance(concept.gate, LinearProbes)}
     if library.covariance is None or len(probes) < 2:
         return []
-    means, errors = (torch.stack([getattr(p, name) for p in probes.values()]) for name in ("inputs", "error"))
-    solved, noise = library.covariance.solve_linear(means), (library.covariance.solve_linear(errors) * errors).sum(1)
-    distances = torch.stack([((solved - solved[i]) * (means - means[i])).sum(1) for i in range(len(means))])
     ids = list(probes)
-    return [(ids[i], ids[j]) for i, j in (distances < 1 + 1.25 * (noise[:, None] + noise)).triu(1).nonzero().tolist()]
+    return [(ids[i], ids[j]) for i, j in find_duplicate_probes(list(probes.values()), library.covariance)]

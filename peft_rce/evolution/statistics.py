@@ -10,7 +10,6 @@ from torch import Tensor
 from ..concepts.confirmation import REQUEST_WINDOW
 from ..concepts.library import Library
 from ..routing.classifier import MAX_LABEL_LENGTH
-from ..routing.view_gates import LinearProbes
 from .invariance import Invariance
 from .runner import ForwardFactory
 from .samples import AuxiliaryPlan, SampleRecord
@@ -68,12 +67,11 @@ class BatchStatistics(NamedTuple):
     def create_empty(cls, library: Library, device: torch.device) -> "BatchStatistics":
         layout, space = library.layout, library.space
         feature_size = 0 if space is None else sum(space.feature_sizes)
-        has_views = layout.gate_width is not None or any(isinstance(c.gate, LinearProbes) for c in library.concepts)
         return cls(
             torch.zeros(0, 3, dtype=torch.long, device=device),
             torch.zeros(0, len(Column), device=device),
             torch.zeros(0, feature_size, device=device),
-            torch.zeros(0, layout.view_size * has_views, device=device),
+            torch.zeros(0, layout.view_size * library.has_view_gate, device=device),
             torch.zeros(0, len(SampleRecord._fields), dtype=torch.long, device=device),
             torch.zeros(0, feature_size, device=device),
             torch.zeros(0, layout.hidden_size, device=device),

@@ -1,12 +1,10 @@
 """Low-rank covariances, which are small at any hidden size and can be pooled without data."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-SHRINKAGE = 0.3
 SCATTER_RANK, POOLED_SCATTER_RANK = 96, 160
 _VARIANCE_FLOOR = 1e-6
 
@@ -40,36 +38,3 @@ def apply_metric(points: Tensor, scatter: Tensor) -> Tensor:
     core = factor @ factor.T + torch.eye(len(factor), device=factor.device) / points.shape[1]
     mapped = points - torch.linalg.solve(core, factor @ points.T).T @ factor
     return mapped / (mapped * points).sum(1, keepdim=True).sqrt().clamp(min=1e-12)
-
-
-@dataclass(frozen=True)
-class Covariance:
-    """The covariance of a format-1 library.
-
-    Attributes:
-        factor: (directions, f). `factor.T @ factor` approximates everything off the diagonal.
-        variance: (f,), the diagonal.
-    """
-
-    factor: Tensor
-    variance: Tensor
-
-    def solve_linear(self, vectors: Tensor) -> Tensor:
-        """Return `vectors` (n, f) times the inverse of the shrunk covariance, by Woodbury's identity."""
-        factor = self.factor.double()
-        diagonal = (self.variance - factor.square().sum(0)).clamp(min=0) + SHRINKAGE * (self.variance + _VARIANCE_FLOOR)
-        scaled, plain = factor / diagonal, vectors.double() / diagonal
-        core = scaled @ factor.T + torch.eye(len(factor), dtype=factor.dtype)
-        return (plain - torch.linalg.solve(core, factor @ plain.T).T @ scaled).float()
-
-
-def average_covariances(parts: Sequence[tuple[float, Covariance]], max_rank: int) -> Covariance:
-    """Return the weighted mean of covariances, with its `max_rank` strongest directions of correlation."""
-    total_weight = sum(weight for weight, _ in parts)
-    factor = torch.cat([(weight / total_weight) ** 0.5 * part.factor.float() for weight, part in parts])
-    variance = torch.stack([weight / total_weight * part.variance for weight, part in parts]).sum(0)
-    if len(factor) > max_rank:
-        standardized = factor / (variance + _VARIANCE_FLOOR).sqrt()
-        directions = torch.linalg.eigh((standardized @ standardized.T).double()).eigenvectors[:, -max_rank:]
-        factor = directions.T.float() @ factor
-    return Covariance(factor.half(), variance)

@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .features import PooledFeatures, Requests
+from .format_1 import Prototypes
 from .holding import hold_routes, select_held_route
 from .keys import Trigger
 from .table import DEFAULT_STRICTNESS, KeyMatch, KeyTable
@@ -22,8 +22,6 @@ _TYPICAL_CLOSENESS, _CONTEXT_MARGIN = 0.75, 0.03
 _PARAPHRASE_SIMILARITY, _PARAPHRASE_LEAD = 0.9, 0.1
 _SAME_SYSTEM_SIMILARITY, _FOREIGN_SYSTEM_SIMILARITY = 0.998, 0.32
 _EXACT_SIMILARITY = 0.98
-_FORMAT_1_SIMILARITY = 0.9
-"""A key that is this near wins over any format-1 concept."""
 
 
 Embedder = Callable[[Tensor, Tensor], tuple[Tensor, Tensor] | None]
@@ -41,20 +39,6 @@ def create_known_embedder(requests: Requests) -> Embedder:
         return None if requests.embeddings is None or not len(rows) else (rows, requests.embeddings[rows])
 
     return select_embeddings
-
-
-class Format1Prototypes(NamedTuple):
-    """What decides between a key and a format-1 concept whose gate is open: the nearer mean of all prompts.
-
-    Attributes:
-        format_1: (format-1 concept count, f).
-        keyed: (n, f), by the index of the concept in the library.
-        margin: (n, format-1 concept count), which is added to the cosine with `keyed`.
-    """
-
-    format_1: Tensor
-    keyed: Tensor
-    margin: Tensor
 
 
 @dataclass(frozen=True)
@@ -83,7 +67,7 @@ class Router:
     triggers: Tensor
     holds: Tensor
     is_text: Tensor | None
-    prototypes: Format1Prototypes | None
+    prototypes: Prototypes | None
 
     @property
     def needs_encoder(self) -> bool:
@@ -175,13 +159,9 @@ class Router:
     def _defer_to_format_1(self, match: KeyMatch, requests: Requests, view_weights: Tensor | None) -> KeyMatch:
         if self.prototypes is None or view_weights is None:
             return match
-        content = requests.features.content
-        format_1, keyed, margin = self.prototypes
-        target = self.targets[match.key_index].clamp(max=len(keyed) - 1)
-        rival = torch.where(view_weights > 0, content @ format_1.T - margin[target], -2.0).amax(1)
-        loses = (view_weights.sum(1) > 0.5) & (rival > (content * keyed[target]).sum(1))
-        loses = loses & (match.similarity < _FORMAT_1_SIMILARITY) & ~match.is_exact
-        return match.replace_where(loses, KeyMatch.create_empty(loses))
+        return self.prototypes.remove_losers(
+            match, self.targets[match.key_index], requests.features.content, view_weights
+        )
 
     def route_tokens(
         self,

@@ -1,4 +1,4 @@
-"""Gates that weight concepts anew at every token: the paper's learned gate, and the gate of format-1 concepts.
+"""Gates that weight concepts anew at every token: the paper's learned gate, and the one in `format_1`.
 
 Both are linear in the pooled views up to their last step, so they pool a few scores instead of whole states.
 """
@@ -12,13 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from .moments import Covariance
 from .pooling import compute_running_sums, normalize_states
 from .tokens import TokenBatch
-
-# The scores between which a linear probe switches a format-1 concept on or off. They are part of that format.
-_ANSWER_ON, _PROMPT_ON, _PROMPT_OFF = (0.70, 0.78), (0.87, 0.95), (1.35, 1.50)
-_MIN_WEIGHT = 0.02
 
 
 class PoolingSpec(NamedTuple):
@@ -42,23 +37,6 @@ def pool_views(
         dim=2,
     )
     return sums[..., :-1] / sums[..., -1:].clamp(min=1.0), sums.flatten(2)
-
-
-@dataclass(frozen=True)
-class LinearProbes:
-    """The gate of one format-1 concept. The field names are those of its stored tensors.
-
-    Attributes:
-        centre: (f,), the mean of prompts and completions.
-        detectors: (2, f + 1), the weights and the bias of a probe for prompts and of one for completions.
-        inputs: (f,), the mean of prompts.
-        error: (f,), a sample of the error of these means.
-    """
-
-    centre: Tensor
-    detectors: Tensor
-    inputs: Tensor
-    error: Tensor
 
 
 @dataclass(frozen=True)
@@ -98,39 +76,6 @@ class ViewGate(ABC):
 
 
 @dataclass(frozen=True)
-class Discriminant(ViewGate):
-    """Each concept's probes decide whether it applies, and a linear discriminant chooses among those that do."""
-
-    @classmethod
-    def fit(
-        cls, probes: Sequence[LinearProbes], covariance: Covariance, view_count: int, top_k: int, device: torch.device
-    ) -> "Discriminant":
-        centroids, errors = (torch.stack([getattr(probe, name) for probe in probes]) for name in ("centre", "error"))
-        center = centroids.mean(0)
-        weights = covariance.solve_linear(centroids - center)
-        # The error of a centroid adds to its distance from every example, which would favor large concepts.
-        excess = (covariance.solve_linear(errors) * errors).sum(1)
-        choice = torch.cat([weights, (excess - (weights * (centroids + center)).sum(1))[:, None] / 2], dim=1)
-        rows = torch.cat([choice, *torch.stack([probe.detectors for probe in probes], dim=1)]).to(device)
-        return cls(rows[:, :-1].T.unflatten(0, (view_count, -1)).contiguous(), rows[:, -1].clone(), top_k)
-
-    def compute_weights(self, scores: Tensor) -> Tensor:
-        choice, prompt, answer = (scores + self.offset).chunk(3, dim=-1)
-        prompt_weight = _apply_ramp(prompt, _PROMPT_ON) - _apply_ramp(prompt, _PROMPT_OFF)
-        applies = torch.maximum(_apply_ramp(answer, _ANSWER_ON), prompt_weight)
-        logits = choice + applies.log().clamp(min=-1e6)
-        best, index = logits.topk(min(self.top_k, logits.shape[-1]), dim=-1)
-        weights = functional.threshold(best.softmax(-1), _MIN_WEIGHT, 0.0)
-        weights = weights / weights.sum(-1, keepdim=True).clamp(min=_MIN_WEIGHT)
-        return torch.zeros_like(logits).scatter(-1, index, weights) * applies
-
-    def score_concepts(self, scores: Tensor) -> tuple[Tensor, Tensor]:
-        _, prompt, answer = (scores + self.offset).chunk(3, dim=-1)
-        uses_prompt = (prompt - _PROMPT_ON[0] > answer - _ANSWER_ON[0]) & (prompt < _PROMPT_OFF[1])
-        return torch.where(uses_prompt, prompt, answer), torch.where(uses_prompt, _PROMPT_ON[0], _ANSWER_ON[0])
-
-
-@dataclass(frozen=True)
 class LearnedGate(ViewGate):
     """The paper's gate (4.1): a two-layer MLP whose top-k probabilities are normalized to sum to 1."""
 
@@ -150,7 +95,3 @@ class LearnedGate(ViewGate):
 
     def score_concepts(self, scores: Tensor) -> tuple[Tensor, None]:
         return self.compute_logits(scores).softmax(-1), None
-
-
-def _apply_ramp(values: Tensor, bounds: tuple[float, float]) -> Tensor:
-    return ((values - bounds[0]) / (bounds[1] - bounds[0])).clamp(0, 1)

@@ -12,7 +12,7 @@ from ..evolution.config import EvolutionConfig
 from ..evolution.merge import find_duplicates, merge_duplicates
 from ..evolution.supersession import have_same_prompts
 from ..routing.exclusion import concatenate_negatives
-from ..routing.moments import average_covariances
+from ..routing.format_1 import average_covariances
 from ..routing.space import KeySpace
 from .fact_join import join_facts
 

@@ -29,8 +29,7 @@ from ..concepts.serialization import (
 )
 from ..evolution.candidate import CandidateParameters
 from ..evolution.engine import EvolutionEngine
-from ..routing.moments import Covariance
-from ..routing.view_gates import LinearProbes
+from ..routing.format_1 import Covariance, LinearProbes
 from ..sharing.files import LIBRARY_MARKER
 from ..utils.distributed import broadcast_object, gather_full_tensor
 from .config import RCEConfig

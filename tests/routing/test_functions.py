@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from peft_rce.routing.format_1 import SHRINKAGE, Covariance
 from peft_rce.routing.holding import hold_routes
-from peft_rce.routing.moments import SHRINKAGE, Covariance
 from peft_rce.routing.pooling import compute_running_sums
 from peft_rce.routing.tokens import TokenBatch, TurnFormat, TurnMatcher
 from peft_rce.utils.transfer import read_tensors

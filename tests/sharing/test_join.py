@@ -9,8 +9,8 @@ import torch
 from peft_rce.concepts.edit import Edit
 from peft_rce.concepts.library import MAX_NAME, Concept, Layout, Library
 from peft_rce.evolution.config import EvolutionConfig
-from peft_rce.routing.moments import Covariance
-from peft_rce.routing.view_gates import LinearProbes, PoolingSpec
+from peft_rce.routing.format_1 import Covariance, LinearProbes
+from peft_rce.routing.view_gates import PoolingSpec
 from peft_rce.sharing.join import finish_join, join_libraries
 
 LAYOUT = Layout(hidden_size=8, rank=2, target_layers=(1,), views=(PoolingSpec(1, 1.0),))
