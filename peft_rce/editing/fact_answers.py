@@ -16,7 +16,7 @@ _MAX_TRAINED_PHRASINGS, _CONTEXT_COUNT, _SHORT_ANSWER_TOKENS = 8, 3, 10
 _CORRECTION_TOKENS = 32
 """A short answer costs little, so its correction is trained in as many contexts as have this many answer tokens."""
 _PROBE_COUNT, _CORRECTION_PROBE_COUNT = 3, 16
-_REPAIR_ROUNDS, _CORRECTION_REPAIR_ROUNDS = 1, 3
+_CORRECTION_REPAIR_ROUNDS = 3
 _MAX_FAILED_FRACTION = 0.25
 _PASSAGE_TOKENS, _EARLY_TOKENS, _MAX_CONTEXT_TOKENS = 12, 2, 96
 
@@ -44,11 +44,7 @@ class AnswerLearner:
             sequences[update.id] = own + self._sample_contexts(update, count, 0)
         vectors = self._train_vectors(sequences, {}, self.progress)
         for round_index in range(_CORRECTION_REPAIR_ROUNDS):
-            updates = [
-                u
-                for u in updates
-                if u.has_unseen_phrasings or (round_index < _REPAIR_ROUNDS and u.latest.parts.is_chat)
-            ]
+            updates = [u for u in updates if u.has_unseen_phrasings or (round_index == 0 and u.latest.parts.is_chat)]
             failures = self._probe_vectors(updates, vectors, 1 + round_index)
             for update, failed in zip(updates, failures, strict=True):
                 sequences[update.id] += failed[:_MAX_TRAINED_PHRASINGS]
@@ -113,9 +109,8 @@ class AnswerLearner:
             if not parts.closing:
                 prompt = sample_passage(runner, rng)[:_PASSAGE_TOKENS]
             else:
-                template = (
-                    parts._replace(opening=context) if index % 2 and len(context) <= _MAX_CONTEXT_TOKENS else parts
-                )
+                has_context = index % 2 and len(context) <= _MAX_CONTEXT_TOKENS
+                template = parts._replace(opening=context) if has_context else parts
                 prompt = replace_request(template, rng.choice(read_requests()), runner.tokenizer)
             prompt = (prompt + trailer)[len(latest.answer_ids) - runner.context_length :]
             # The key of a cloze prompt can accept some tokens early.

@@ -60,13 +60,7 @@ class _VectorForward(LibraryForward):
 
 @dataclass(frozen=True)
 class _Batch:
-    """The tokens that run in each step. A fact applies to the labeled ones. Only the states are on the device.
-
-    Attributes:
-        owners: (b,), the fact of each sequence.
-        cache: The KV states of the tokens before `inputs`, if those are omitted.
-        cached_hidden_states: The input of the first fact layer.
-    """
+    """The tokens that run in each step, after those in `cache`. Fact `owners[i]` edits the labeled ones of row i."""
 
     inputs: dict[str, Tensor]
     shift_labels: Tensor
@@ -132,10 +126,7 @@ class FactTrainer:
     allows_autocast: bool = True
 
     def train_facts(self, facts: _Facts, initial: Sequence[Tensor | None]) -> Iterator[tuple[list[int], Tensor]]:
-        """Yield, for each batch, the indices of its facts and their vectors (fact count, len(layers), d).
-
-        Training starts from the entry of `initial` for a fact, or from zeros if that is None.
-        """
+        """Yield the indices of each batch's facts and their vectors, trained from `initial` or else from zeros."""
         for indices, batch, vectors in self._prepare_batches(facts, initial):
             yield indices, self._optimize_vectors(batch, vectors)
 
@@ -176,8 +167,7 @@ class FactTrainer:
     def _test_cache(self) -> bool:
         """Return whether cached prompts give the result of whole sequences."""
         facts = [[FactSequence([2, 3, 4, 5], [6, 7], 3), FactSequence([7, 6], [5, 4, 3], 1)]]
-        shape = 1, len(self.layers), self.library.layout.hidden_size
-        vectors = torch.full(shape, _LEARNING_RATE, device=self.runner.device)
+        vectors = torch.full((1, len(self.layers), 1), _LEARNING_RATE, device=self.runner.device)
         expected = self._run_batch(self._prepare_batch(facts, uses_cache=False), vectors)
         try:
             batch = self._prepare_batch(facts, uses_cache=True)
@@ -220,9 +210,8 @@ class FactTrainer:
         """Return the last hidden states (p, d) of the labeled tokens, with the `vectors` of their facts applied."""
         mask, device = batch.shift_labels != IGNORE_INDEX, vectors.device
         own = vectors.index_select(0, upload_tensor(batch.owners, device))[:, None]
-        create = partial(
-            _VectorForward, self.library, layers=self.layers, vectors=own * upload_tensor(mask, device)[..., None, None]
-        )
+        own = own * upload_tensor(mask, device)[..., None, None]
+        create = partial(_VectorForward, self.library, layers=self.layers, vectors=own)
         with self._use_autocast(batch.inputs):
             states = self.runner.compute_last_hidden_state(
                 batch.get_arguments(), create, batch.cached_hidden_states, has_graph=own.requires_grad

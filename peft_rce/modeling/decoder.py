@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,7 @@ from torch.nn import functional
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from ..routing.tokens import TokenBatch
+from ..utils.transfer import upload_tensor
 
 _UNSUPPORTED_COUNTS = (
     (("altup_num_inputs", "hc_count", "hc_mult"), 1, "it has several residual streams, and concepts edit one"),
@@ -27,15 +29,7 @@ _OTHER_STATE_ARGUMENTS = {"mems", "past_buckets_states", "state"}
 
 @dataclass(eq=False)
 class Decoder:
-    """The modules of a causal language model.
-
-    Attributes:
-        model: The transformers model, with its `lm_head`.
-        backbone: The module that runs `layers` and returns the last hidden state.
-        layers: The decoder layers.
-        layers_name: The qualified name of `layers`.
-        argument_names: The parameters of the backbone's `forward`, in order.
-    """
+    """A causal language model. `backbone` runs `layers`, and its `forward` takes `argument_names`."""
 
     model: PreTrainedModel
     backbone: nn.Module
@@ -45,11 +39,7 @@ class Decoder:
 
     @classmethod
     def from_model(cls, model: nn.Module) -> "Decoder":
-        """Return the decoder of `model`, which is a transformers model or a wrapper of one.
-
-        Raises:
-            ValueError: If the model is not a causal decoder, or RCE does not support its architecture.
-        """
+        """Return the decoder of a transformers model or its wrapper, or raise `ValueError` if it is unsupported."""
         # A `PeftModel` of another tuner may wrap it.
         inner: PreTrainedModel = next(
             (module for module in model.modules() if hasattr(type(module), "can_generate")), None
@@ -86,22 +76,16 @@ class Decoder:
         """Return `batch` in which each unknown token whose embedding is that of one of `token_ids` has that id."""
         if not token_ids:
             return batch
-        ids = torch.tensor(token_ids, device=inputs_embeds.device)
+        ids = upload_tensor(token_ids, inputs_embeds.device)
         embeddings = self.model.get_input_embeddings()(ids).detach().to(inputs_embeds.device)
         actual, known = (functional.normalize(x.detach().float(), dim=-1) for x in (inputs_embeds, embeddings))
         distance, index = torch.cdist(actual, known[None]).min(-1)
-        return batch._replace(
-            input_ids=torch.where((batch.input_ids < 0) & (distance < 0.02), ids[index], batch.input_ids)
-        )
+        return batch._replace(input_ids=ids[index].where((batch.input_ids < 0) & (distance < 0.02), batch.input_ids))
 
     def get_parameters_below(self, layer: int) -> Iterator[nn.Parameter]:
-        """Yield the parameters that determine the input of decoder layer `layer`."""
-        for child in self.backbone.children():
-            if child is self.layers:
-                break
-            yield from child.parameters()
-        for index in range(layer):
-            yield from self.layers[index].parameters()
+        """Return the parameters that determine the input of decoder layer `layer`."""
+        embeddings = takewhile(lambda child: child is not self.layers, self.backbone.children())
+        return (parameter for module in (*embeddings, *self.layers[:layer]) for parameter in module.parameters())
 
     def replace_forwards(self, forwards: Mapping[int, Callable[..., object]]) -> AbstractContextManager[None]:
         """Replace the `forward` of decoder layers, by index, inside the block. Their hooks still run."""
