@@ -1,6 +1,6 @@
 """What a user waits for: whole commands, and the same work from Python.
 
-python examples/benchmarks/commands.py DATA [loop | trainer | train | train_chat | library | adapt | usage]
+python examples/benchmarks/commands.py DATA [loop | trainer | train | train_chat | first_token | library | adapt | usage]
 """
 
 import argparse
@@ -28,12 +28,14 @@ from trl import SFTConfig, SFTTrainer
 
 from peft_rce import Concept, combine, crystallize
 from peft_rce.concepts.edit import Edit
+from peft_rce.data import encode_prompt
 from peft_rce.evaluation import exact_match
 from peft_rce.evolution.negatives import read_passages
 from peft_rce.inspection import inspect_adapter, inspect_model
 
 COMMAND = (sys.executable, "-m", "peft_rce.cli")
 SYSTEM_TOKENS, CHAT_ROWS, CHAT_TEST_ROWS = 300, 64, 50
+FIRST_TOKEN_FACT_COUNT, FIRST_TOKEN_TEXT_LENGTH = 15, 175
 STOCK_LORA = """
 import sys
 from datasets import load_dataset
@@ -80,33 +82,29 @@ def compare_training(benchmark: Benchmark, data: Path, test: Rows) -> dict[str, 
 
 
 def measure_loop(benchmark: Benchmark, task: Path) -> dict[str, Any]:
-    """CPU seconds of two passes in a hand-written loop, alternating step by step. The key space is fitted before."""
+    """Seconds of one pass in a hand-written loop, alternating step by step, including the set-up of a new library."""
     models = {"rce": benchmark.create_model().train(), "lora": benchmark.create_lora_model().train()}
     optimizers = {name: torch.optim.AdamW(model.parameters(), LEARNING_RATE) for name, model in models.items()}
-    concepts, result = models["rce"].concepts, {}
-    result["setup_seconds"] = measure_seconds(partial(concepts.adapter.engine.prepare_training, concepts.runner))
-    for seed, label in enumerate(("first_pass", "second_pass")):
-        seconds = dict.fromkeys(models, 0.0)
-        for batch, name in product(benchmark.create_batches(read_jsonl(task / "train.jsonl"), seed=seed), models):
-            start = time.process_time()
-            models[name](**batch).loss.backward()
-            optimizers[name].step()
-            optimizers[name].zero_grad()
-            seconds[name] += time.process_time() - start
-        result[label] = summarize_seconds(seconds)
-    return result
+    concepts = models["rce"].concepts
+    setup_seconds = measure_seconds(partial(concepts.adapter.engine.prepare_training, concepts.runner))
+    seconds = {"rce": setup_seconds, "lora": 0.0}
+    for batch, name in product(benchmark.create_batches(read_jsonl(task / "train.jsonl")), models):
+        start = time.perf_counter()
+        models[name](**batch).loss.backward()
+        optimizers[name].step()
+        optimizers[name].zero_grad()
+        seconds[name] += time.perf_counter() - start
+    return summarize_seconds(seconds) | {"setup_seconds": setup_seconds}
 
 
 def measure_trainer(benchmark: Benchmark, task: Path) -> dict[str, Any]:
-    """CPU seconds of one pass under `SFTTrainer`, including the set-up of a new library."""
+    """Seconds of one pass under `SFTTrainer`, including the set-up of a new library."""
     arguments = SFTConfig(
         "out", learning_rate=LEARNING_RATE, num_train_epochs=1, bf16=False, gradient_checkpointing=False
     )
     rows, seconds = Dataset.from_list(read_jsonl(task / "train.jsonl")), {}
     for name, model in (("rce", benchmark.create_model()), ("lora", benchmark.create_lora_model())):
-        trainer, start = SFTTrainer(model, arguments, train_dataset=rows), time.process_time()
-        trainer.train()
-        seconds[name] = time.process_time() - start
+        seconds[name] = measure_seconds(SFTTrainer(model, arguments, train_dataset=rows).train)
     return summarize_seconds(seconds)
 
 
@@ -131,6 +129,31 @@ def measure_train_chat(benchmark: Benchmark, task: Path) -> dict[str, Any]:
     data = Path("chat.json")
     data.write_text(json.dumps(convert_rows(read_jsonl(task / "train.jsonl")[:CHAT_ROWS])))
     return compare_training(benchmark, data, convert_rows(read_jsonl(task / "test.jsonl")[:CHAT_TEST_ROWS]))
+
+
+def measure_first_token(benchmark: Benchmark, task: Path) -> dict[str, Any]:
+    """The time to the first token as a multiple of the bare model's, for questions that the encoder confirms."""
+    benchmark, rows = Benchmark(CHAT_MODEL), read_jsonl(task / "train.jsonl")[:FIRST_TOKEN_FACT_COUNT]
+    tokenizer, models = (
+        benchmark.tokenizer,
+        {"bare": benchmark.load_base_model(), "rce": benchmark.create_model().eval()},
+    )
+    questions = [row["prompt"].partition(": ")[2].rpartition("\n")[0] for row in rows]
+    facts = [{"prompt": create_prompt(q, "Bank."), "completion": "Ask us."} for q in questions]
+    models["rce"].add_facts(facts, tokenizer)
+    text, result = tokenizer.decode(tokenizer.encode(" ".join(read_passages()[:12]))[:FIRST_TOKEN_TEXT_LENGTH]), {}
+    for label, is_system in (("long_system_prompt", True), ("long_user_turn", False)):
+        ratios = []
+        for question in questions:
+            chat = create_prompt(question, text) if is_system else create_prompt(f"{text}.\n{question}", "Bank.")
+            input_ids, seconds = torch.tensor([encode_prompt(chat, tokenizer)]), {}
+            for name, model in models.items():
+                start = time.perf_counter()
+                model.generate(input_ids=input_ids, max_new_tokens=1, do_sample=False)
+                seconds[name] = time.perf_counter() - start
+            ratios.append(seconds["rce"] / seconds["bare"])
+        result[label] = {"ratio": round(median(ratios), 3), "tokens": input_ids.shape[1]}
+    return result
 
 
 def measure_library(benchmark: Benchmark, task: Path) -> dict[str, Any]:
