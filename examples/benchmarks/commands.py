@@ -1,6 +1,6 @@
 """What a user waits for: whole commands, and the same work from Python.
 
-python examples/benchmarks/commands.py DATA [loop | trainer | train | train_chat | first_token | library | adapt | usage]
+python examples/benchmarks/commands.py DATA [PART]
 """
 
 import argparse
@@ -235,6 +235,7 @@ if __name__ == "__main__":
         "trainer": measure_trainer,
         "train": measure_train,
         "train_chat": measure_train_chat,
+        "first_token": measure_first_token,
         "library": measure_library,
         "adapt": measure_adapt,
         "usage": measure_usage,

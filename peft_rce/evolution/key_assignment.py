@@ -14,7 +14,7 @@ from .clustering import MIN_GROUP_SIZE, Cluster, Clusterer, group_indices
 from .config import EvolutionConfig
 from .evidence import Width, choose_width
 from .key_fitting import KeyFitter, find_positives
-from .labels import create_classifier, find_opposed_samples
+from .labels import create_classifier
 from .negative_prompts import NegativePrompts, create_vetoes, exclude_negatives
 from .runner import Runner
 from .state import CandidateState
@@ -65,13 +65,13 @@ class KeyAssigner:
         scatter = _pool_scatter(library, fitter.compute_scatter(clusters), child.rows, is_task=width != Width.MEMORIZED)
         parents = [concept for concept in library.concepts if concept.id in {*state.parents, *buffer.owners}]
         has_labels = self.config.label_classifier and state.is_supervised
-        classifier = create_classifier(buffer, space, parents) if has_labels else None
+        classifier, opposed = create_classifier(buffer, space, parents) if has_labels else (None, [])
         gate = KeyGate(keys, *scatter, create_vetoes(library, keys, prompts.features.content), classifier=classifier)
         child = replace(child, gate=gate, supersedes={id: tuple(sorted(indices)) for id, indices in superseded.items()})
 
         # A training prompt that would go to a fact, to another concept or to none gets an anchor, as the budget allows.
         # So does one that the classifier opposes, because the classifier does not apply at an anchor.
-        opposed = sorted(find_opposed_samples(classifier, buffer, space).intersection(positives))
+        opposed = sorted(set(opposed).intersection(positives))
         for remaining_rounds in range(_REPAIR_ROUNDS, -1, -1):
             grown = library.add_concepts([child])
             targets = self._match_samples(grown, fitter)[1]

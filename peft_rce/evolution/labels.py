@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -23,34 +24,30 @@ def select_repeated_labels(buffer: SampleBuffer) -> dict[int, Tensor]:
     return {group: buffer.head_rows[group] for group in counts if counts[group] > 1 and group in buffer.head_rows}
 
 
-def create_classifier(buffer: SampleBuffer, space: KeySpace, parents: Sequence[Concept]) -> LabelClassifier | None:
-    """Return the classifier of the samples in `buffer`, or that of a parent if it predicts their labels better."""
+def create_classifier(
+    buffer: SampleBuffer, space: KeySpace, parents: Sequence[Concept]
+) -> tuple[LabelClassifier | None, list[int]]:
+    """Return the classifier of `buffer`, and the positive samples whose label it lacks or makes less likely.
+
+    The classifier is that of a parent if it predicts the labels better than a new one does on held-out samples.
+    """
     records, head_rows = buffer.records, select_repeated_labels(buffer)
     positives = buffer.find_indices(Role.POSITIVE)
     if len(head_rows) < 2 or not all(records[index].has_closing for index in positives):
-        return None
+        return None, []
     classes = {group: number for number, group in enumerate(head_rows)}
     by_source = {records[i].source: classes[records[i].group] for i in positives if records[i].group in classes}
     own = [i for i in positives + buffer.find_indices(Role.AUGMENTED) if records[i].source in by_source]
     features = space.unpack_features(buffer.features[own]).mean.cpu()
-    labels = torch.tensor([by_source[records[index].source] for index in own])
+    labels = own_labels = torch.tensor([by_source[records[index].source] for index in own])
     rows = torch.stack([rows.cpu() for rows in head_rows.values()])
     classifier, loss = fit_classifier(features, labels, torch.tensor([records[i].fold for i in own]), rows)
     for gate in (parent.gate for parent in parents):
         if isinstance(gate, KeyGate) and gate.classifier and (found := gate.classifier.find_labels(rows)).min() >= 0:
-            inherited_loss = functional.cross_entropy(gate.classifier.compute_scores(features), found[labels]).item()
-            classifier, loss = (gate.classifier, inherited_loss) if inherited_loss < loss else (classifier, loss)
-    return classifier
-
-
-def find_opposed_samples(classifier: LabelClassifier | None, buffer: SampleBuffer, space: KeySpace) -> set[int]:
-    """Return the positive samples whose label `classifier` lacks or makes less likely."""
-    if classifier is None:
-        return set()
-    head_rows, positives = select_repeated_labels(buffer), buffer.find_indices(Role.POSITIVE)
-    found = classifier.find_labels(torch.stack([rows.cpu() for rows in head_rows.values()]))
-    classes = dict(zip(head_rows, found.tolist(), strict=True))
-    log_probs = classifier.compute_scores(space.unpack_features(buffer.features[positives]).mean.cpu()).log_softmax(1)
-    labels = (classes.get(buffer.records[index].group, -1) for index in positives)
-    triples = zip(positives, labels, log_probs.tolist(), strict=True)
-    return {index for index, label, row in triples if label < 0 or row[label] < min(NEUTRAL_LOG_PROB, max(row) - 1)}
+            inherited_loss = functional.cross_entropy(gate.classifier.compute_scores(features), found[own_labels])
+            if inherited_loss < loss:
+                classifier, loss, labels = gate.classifier, inherited_loss.item(), found[own_labels]
+    log_probs = classifier.compute_scores(features).log_softmax(1)
+    is_supported = log_probs.gather(1, labels[:, None])[:, 0] >= (log_probs.amax(1) - 1).clamp(max=NEUTRAL_LOG_PROB)
+    supported = set(compress(own, is_supported.tolist()))
+    return classifier, [index for index in positives if index not in supported]

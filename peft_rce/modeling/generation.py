@@ -35,7 +35,8 @@ def generate_replies(
     cache, chunk_size = find_cache(kwargs.values()), settings.get("prefill_chunk_size")
     if editors := [library for library in get_libraries() if library.edits_prompts]:
         # A turn is edited only as a whole.
-        kwargs["prefill_chunk_size"] = chunk_size = None
+        if chunk_size is not None:
+            kwargs["prefill_chunk_size"] = chunk_size = None
         input_ids = next((tensor for tensor in inputs[:-2] if isinstance(tensor, Tensor)), None)
         if cache is not None and input_ids is not None and input_ids.shape[1] == length:
             _crop_open_turn(cache, editors, input_ids, get_tensor(kwargs, "attention_mask"))
@@ -64,10 +65,11 @@ def _crop_open_turn(cache: Cache, libraries: Sequence[Library], input_ids: Tenso
     counts, kept_count = torch.arange(1, cached_count + 1, device=input_ids.device), cached_count
     for library in libraries:
         turns, _ = get_pooler(library, input_ids.device).matcher.find_turns(batch)
-        is_closed = (turns.turn_start | turns.reply_start)[:, :cached_count]
-        last_start = ((turns.turn_start[:, :cached_count] * counts).amax(1), (is_closed * counts).amax(1))
+        turn_start, reply_start = (
+            (marks[:, :cached_count] * counts).amax(1) for marks in (turns.turn_start, turns.reply_start)
+        )
         # Tokens that follow a reply's start, or precede the first user turn, belong to no open turn.
-        is_open = (last_start[0] == last_start[1]) & ((last_start[0] > 0) | ~turns.user_start.any(1))
-        kept_count = min(kept_count, int(torch.where(is_open, last_start[0], cached_count).min()))
+        is_open = (turn_start >= reply_start) & ((turn_start > 0) | ~turns.user_start.any(1))
+        kept_count = min(kept_count, int(torch.where(is_open, turn_start, cached_count).min()))
     if kept_count < cached_count:
         cache.crop(kept_count - cached_count)

@@ -334,10 +334,10 @@ class RCELayer(nn.Module, BaseTunerLayer):
             hidden = forward.edit_output(hidden)
         if call.paged_forward is not None:
             hidden = call.paged_forward.edit_output(hidden)
-        if not isinstance(output, dict):
-            output = hidden, *output[1:]
-        elif hidden is not output[0]:
+        if hidden is not output[0] and isinstance(output, dict):
             output[next(iter(output))] = hidden
+        elif hidden is not output[0]:
+            output = hidden, *output[1:]
         if call.auxiliary is None:
             self._record_call(call, output)
         return output
