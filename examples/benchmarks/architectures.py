@@ -159,13 +159,11 @@ def create_batch() -> dict[str, torch.Tensor]:
 
 @torch.no_grad()
 def measure_cache_error(model: Any, prompts: torch.Tensor) -> float:
-    """Return the largest difference between the logits of cached decoding and those of an uncached forward pass."""
+    """Return the largest difference between the logits of cached decoding and those of uncached decoding."""
     options = {"output_logits": True, "return_dict_in_generate": True, "eos_token_id": None, "do_sample": False}
-    output = model.generate(
-        input_ids=prompts, attention_mask=torch.ones_like(prompts), max_new_tokens=3, use_cache=True, **options
-    )
-    expected = model(input_ids=output.sequences[:, :-1], use_cache=False).logits[:, PROMPT_LENGTH - 1 :]
-    return ((torch.stack(output.logits, dim=1) - expected).abs().max() / expected.std()).item()
+    options |= {"input_ids": prompts, "attention_mask": torch.ones_like(prompts), "max_new_tokens": 3}
+    cached, expected = (torch.stack(model.generate(use_cache=flag, **options).logits) for flag in (True, False))
+    return ((cached - expected).abs().max() / expected.std()).item()
 
 
 def train_model(model: Any, batch: dict[str, torch.Tensor], step_count: int = 8) -> None:

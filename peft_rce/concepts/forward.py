@@ -54,7 +54,7 @@ class LibraryForward:
         view_gate: The learned gate or the gate of format-1 concepts, if the library has one.
         candidate: The edit in training.
         applies_library: False pools the features and applies the candidate only.
-        applies_classifiers: False omits the classifiers of labels, for a comparison with the candidate.
+        applies_classifiers: Whether the classifiers of labels apply.
         prompt_mask: As in `Router.route_tokens`.
         previous_state: (b, c), the last entry of `get_state` for the tokens in the KV cache.
         concept_scaling: (n,), multiplies the weights of concepts.

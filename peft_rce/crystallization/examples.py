@@ -141,11 +141,14 @@ def pad_cached_states(batch: Batch) -> Tensor:
     return pad_sequence([example.cached_hidden_states for example in batch], batch_first=True)
 
 
-def compute_log_probs(forward: PartialForward, batch: Batch, lm_head: LMHead) -> tuple[Tensor, Tensor]:
+def compute_log_probs(
+    forward: PartialForward, batch: Batch, lm_head: LMHead, *, is_cached: bool = True
+) -> tuple[Tensor, Tensor]:
     """Return the log-probabilities of the teacher and of the current model at the labeled positions."""
     runs = (list(run) for _, run in groupby(batch, key=lambda example: id(example.lm_head)))
     teacher = [run[0].lm_head.compute_log_probs(torch.cat([e.last_hidden_state for e in run])) for run in runs]
-    last_hidden_state, _ = forward.run_model(get_input_ids(batch), forward.start_layer, pad_cached_states(batch))
+    start, states = (forward.start_layer, pad_cached_states(batch)) if is_cached else (0, None)
+    last_hidden_state, _ = forward.run_model(get_input_ids(batch), start, states)
     label_mask = pad_sequence([example.label_mask for example in batch], batch_first=True)
     return torch.cat(teacher), lm_head.compute_log_probs(last_hidden_state[label_mask])
 

@@ -4,6 +4,7 @@ import logging
 import random
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -13,6 +14,8 @@ from transformers import PreTrainedTokenizerBase
 from ..concepts.library import Concept, KeyGate, Library
 from ..data import MAX_LENGTH, Example, Examples, Rows, Source, encode_rows, read_rows
 from ..evolution.negatives import create_generic_sequences
+from ..evolution.planning import create_forward_without_classifiers
+from ..modeling.context import AuxiliaryForward, run_auxiliary
 from ..tuner.model import concepts_of, find_layer
 from ..utils.location import Name
 from ..utils.progress import Progress
@@ -239,7 +242,7 @@ class CrystallizationJob:
                     scaled_fit = self._measure_change(self._limit_change(fitted), splits, generic)
                     result = min(result, scaled_fit, key=lambda measured: measured.max_kl)
         lora = add_loras(self.initial.lora, move_lora(result.change, "cpu"))
-        report = self._create_report(concepts, lora, regressions, result)
+        report = self._create_report(concepts, lora, regressions, result, self._measure_classifiers(splits))
         return Crystal.from_model(lora, (*self.initial.concepts, *report.concepts), report, forward.model)
 
     def _measure_change(self, change: Lora, splits: dict[str, Split], generic: Split) -> _MeasuredChange:
@@ -273,8 +276,21 @@ class CrystallizationJob:
                 cache_student_states(forward, examples)
                 return measure_gap(forward, Split(self.generic.fitted, examples), self.lm_head)
 
+    def _measure_classifiers(self, splits: dict[str, Split]) -> dict[str | None, float]:
+        """Return, for each concept with a classifier of labels, the KL from the routed model to its edit alone."""
+        gates, engine = {id: self.concepts[id].gate for id in splits}, self.concepts.adapter.engine
+        ids = [id for id, gate in gates.items() if isinstance(gate, KeyGate) and gate.classifier]
+        auxiliary = AuxiliaryForward(partial(create_forward_without_classifiers, engine.parameters, engine.library))
+        with self.forward.enable_adapters(True), run_auxiliary(auxiliary):
+            return {id: measure_gap(self.forward, splits[id], self.teacher_lm_head, is_cached=False).kl for id in ids}
+
     def _create_report(
-        self, concepts: Sequence[Concept], lora: Lora, regressions: dict[str, Regression], result: _MeasuredChange
+        self,
+        concepts: Sequence[Concept],
+        lora: Lora,
+        regressions: dict[str, Regression],
+        result: _MeasuredChange,
+        classifier_kls: dict[str | None, float],
     ) -> CrystalReport:
         _, gaps, generic_gap = result
         drift, max_kl = self._measure_drift(lora) if self.initial.lora else generic_gap, self.settings.max_kl
@@ -283,10 +299,9 @@ class CrystallizationJob:
         layers_prefix = self.forward.module_names[self.forward.layers] + "."
         notes = [f"{subjects[id]} is evaluated on its fitted rows" for id, gap in gaps.items() if not gap.held_out]
         notes += [
-            f"{format_concept(concept)} has a classifier of labels, which a LoRA cannot contain. The crystal "
-            "can agree on the concept's training rows and be less accurate on new requests, so score it on test rows"
-            for concept in concepts
-            if isinstance(concept.gate, KeyGate) and concept.gate.classifier
+            f"{subjects[id]} has a classifier of labels, which a LoRA cannot contain, so its KL of {kl:.3f} is allowed "
+            "besides `max_kl`; score the crystal on test rows, where it can be less accurate than this report shows"
+            for id, kl in classifier_kls.items()
         ]
         notes += [
             f"the earlier LoRA changes {name}, which some servers reject"
@@ -308,7 +323,7 @@ class CrystallizationJob:
                 f"{subjects[id]} has a KL of {gap.kl:.3f}, above `max_kl` ({max_kl:g}), and agrees on "
                 f"{gap.agreement:.0%} of rows"
                 for id, gap in gaps.items()
-                if not gap.kl <= max_kl
+                if not gap.kl <= max_kl + classifier_kls.get(id, 0.0)
             ],
             notes=self.selection.notes + self.notes + notes,
         )

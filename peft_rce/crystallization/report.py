@@ -42,11 +42,11 @@ class Gap:
         )
 
 
-def measure_gap(forward: PartialForward, split: Split, lm_head: LMHead) -> Gap:
-    """Compare the current model with the teacher of `split.evaluated`."""
+def measure_gap(forward: PartialForward, split: Split, lm_head: LMHead, *, is_cached: bool = True) -> Gap:
+    """Compare the current model with the teacher of `split.evaluated`. Unless `is_cached`, all its layers run."""
     agreeing_count, token_count, sums = 0, 0, torch.zeros(3)
     for batch in create_batches(split.evaluated, min_fill=0.6):
-        teacher, student = compute_log_probs(forward, batch, lm_head)
+        teacher, student = compute_log_probs(forward, batch, lm_head, is_cached=is_cached)
         labels = [example.shift_labels[example.label_mask] for example in batch]
         index, is_equal = torch.cat(labels).to(teacher.device)[:, None], teacher.argmax(-1) == student.argmax(-1)
         loss_change = teacher.gather(1, index) - student.gather(1, index)

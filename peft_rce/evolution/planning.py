@@ -48,6 +48,15 @@ def create_inference_forward(parameters: CandidateParameters, library: Library, 
     return LibraryForward(library, batch, get_view_gate(parameters, library, device), confirmation=confirmation)
 
 
+def create_forward_without_classifiers(
+    parameters: CandidateParameters, library: Library, batch: TokenBatch
+) -> LibraryForward:
+    """Return a pass of the edits alone, which is what a candidate or a LoRA can be compared with."""
+    forward = create_inference_forward(parameters, library, batch)
+    forward.applies_classifiers = False
+    return forward
+
+
 def create_gradient_forward(
     parameters: CandidateParameters, library: Library, gate_override: GateOverride, batch: TokenBatch
 ) -> LibraryForward:
@@ -159,12 +168,7 @@ def plan_statistics(
             parameters, library, state, partial(_extend_weights, state, batch, is_labeled), batch
         )
 
-    def create_reference(reference: Library, batch: TokenBatch) -> LibraryForward:
-        forward = create_inference_forward(parameters, reference, batch)
-        forward.applies_classifiers = False
-        return forward
-
-    child = state.merging.child
+    child, create_reference = state.merging.child, partial(create_forward_without_classifiers, parameters)
     return create_plan(
         reference=partial(create_reference, library),
         merged=None if child is None else partial(create_reference, library.add_concepts([child])),

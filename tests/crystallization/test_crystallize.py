@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from peft_rce import RCEConfig, crystallize
 from peft_rce.crystallization import CrystalSettings, LossyError, crystallize_each, export, fit, job
+from tests import chats
 from tests.crystallization.support import (
     FAST_SETTINGS,
     TOKENIZER,
@@ -293,3 +294,14 @@ def test_a_library_in_bfloat16_and_still_in_training(tmp_path):
     crystallize(model, COLORS, TOKENIZER, settings=FAST_SETTINGS).save_pretrained(tmp_path)
     assert measure_accuracy(load_lora(tmp_path), "colors") > 0.9
     assert measure_accuracy(train_task(model, "colors", 3), "colors") > 0.9
+
+
+def test_crystal_is_not_refused_for_lacking_the_classifier():
+    rows = chats.create_task_rows("sort", ["+A", "+B"])
+    model, generic = chats.train_rows(chats.create_model(), rows, 4), [{"text": f"a cat {n}"} for n in range(4)]
+    settings = CrystalSettings(epsilon=None, min_steps=0, epochs=0, max_kl=0.002)
+
+    report = crystallize(model, rows, chats.TOKENIZER, generic=generic, settings=settings).report
+
+    assert report.kl > settings.max_kl
+    assert any("has a classifier of labels" in note for note in report.notes)
