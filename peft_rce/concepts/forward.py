@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..routing.classifier import MAX_LABEL_LENGTH, advance_features, hold_features
-from ..routing.holding import HOLD_STATE_SIZE, extend_over_turns
+from ..routing.classifier import hold_features
+from ..routing.holding import HOLD_STATE_SIZE, PROMPT_WEIGHT, extend_over_turns
 from ..routing.space import Pooled
 from ..routing.table import KeyMatch
 from ..routing.tokens import TokenBatch
@@ -64,6 +64,7 @@ class LibraryForward:
         states: The inputs of the layers that routing reads.
         pooled: The features, if the library has a key space and they are needed.
         targets: (b, t), what the keys select, as in `Router.targets`, or -1.
+        held_targets: `targets` without their extension over the turns that concepts edit.
         match: The best key (b, t) of each token, whether or not an earlier route is held there.
         label_state: (b, t, f + 1), as in `hold_features`, if the library has classifiers.
         routing: The concepts that apply.
@@ -86,6 +87,7 @@ class LibraryForward:
     states: dict[int, Tensor] = field(default_factory=dict)
     pooled: Pooled | None = None
     targets: Tensor | None = None
+    held_targets: Tensor | None = None
     match: KeyMatch | None = None
     label_state: Tensor | None = None
     routing: Routing | None = None
@@ -139,6 +141,7 @@ class LibraryForward:
             return hidden_states
         table = get_classifiers(self.library, state.device)
         assert table is not None
+        targets = targets if self.held_targets is None else self.held_targets
         state, targets, weights = state.flatten(0, 1), targets.flatten(), routing.weights.flatten(0, 1)[:, :1]
         if selected := [group.tokens for group in self._groups if group.tokens is not None]:
             tokens = torch.cat(selected)
@@ -214,12 +217,10 @@ class LibraryForward:
             )
             self._state_parts.append(self.label_state)
         self._state_parts += [*pooled.state, state]
-        if (editors := get_prompt_editors(library, device)) is not None and mask is not False:
+        if (editors := get_prompt_editors(library, device)) is not None:
             turn_start = batch.start_mask | pooled.turns.turn_start
             extended = extend_over_turns(self.targets, editors, turn_start, pooled.turns.reply_start)
-            if self.label_state is not None:
-                # The tokens of the prompt get the edit, and no label.
-                self.label_state = advance_features(self.label_state, MAX_LABEL_LENGTH * (self.targets < 0)[..., None])
+            self.held_targets = self.targets
             self.targets = torch.where(batch.attention_mask, extended, -1)
 
     def _prepare_candidate(self) -> None:
@@ -239,6 +240,8 @@ class LibraryForward:
         is_overridden = candidate is not None and candidate.gate_override is not None and not candidate.gradient_only
         if is_overridden and self.candidate_weights is not None:
             scaling = scaling * (self.candidate_weights == 0)
+        if targets is not None and self.held_targets is not None:
+            scaling = scaling * torch.where(targets == self.held_targets, 1.0, PROMPT_WEIGHT)
         if targets is not None and library.facts is not None:
             self._fact_routing = Routing((targets - len(library)).clamp(min=0), scaling * (targets >= len(library)))
         if not len(library):

@@ -15,6 +15,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..routing.holding import PROMPT_WEIGHT
 from ..routing.keys import MAX_HOLD, Trigger
 from ..routing.space import KeySpace
 from ..routing.tokens import TokenBatch, TurnMasks
@@ -66,10 +67,6 @@ class TrainingExample:
     @property
     def completion_ids(self) -> list[int]:
         return self.input_ids[self.start + 1 : self.end + 1]
-
-    def get_onset(self, edits_prompt: bool) -> int:
-        """Return the first offset that the candidate applies to."""
-        return self.turn_start if edits_prompt else self.start
 
     @cached_property
     def digest(self) -> int:
@@ -138,7 +135,8 @@ def create_gate_override(
                 start += rng.randint(0, min((example.end - start) // 2, _MAX_TEXT_ONSET))
             elif not example.prompt.closing:
                 start = rng.randint(max(start - len(example.prompt.request) + 1, 1), start)
-        start = example.turn_start if edits_prompt and example.prompt is not None else start
+        if edits_prompt and example.prompt is not None:
+            weights[example.batch_index, example.positions[example.turn_start : start]] = PROMPT_WEIGHT
         weights[example.batch_index, example.positions[start : example.end]] = 1.0
     return weights
 

@@ -13,7 +13,7 @@ from ..concepts.forward import CandidateForward, LibraryForward
 from ..concepts.library import KeyGate, Library
 from ..data import IGNORE_INDEX
 from ..routing.features import PooledFeatures
-from ..routing.holding import extend_over_turns
+from ..routing.holding import PROMPT_WEIGHT, extend_over_turns
 from ..routing.keys import MAX_SUFFIX_THRESHOLD, Trigger
 from ..routing.space import Pooled
 from ..routing.tokens import TokenBatch
@@ -134,7 +134,8 @@ def _extend_weights(state: CandidateState | None, batch: TokenBatch, is_reply: T
         return is_reply.float()
     turns, device = pooled.turns, pooled.turns.stop.device
     turn_start, editors = batch.start_mask.to(device) | turns.turn_start, torch.arange(2, device=device) == 0
-    return (extend_over_turns(is_reply.to(device).long() - 1, editors, turn_start, turns.reply_start) == 0).float()
+    is_turn = extend_over_turns(is_reply.to(device).long() - 1, editors, turn_start, turns.reply_start) == 0
+    return torch.where(is_reply.to(device), 1.0, PROMPT_WEIGHT * is_turn)
 
 
 def compares_libraries(state: CandidateState, kl_weight: float) -> bool:

@@ -11,6 +11,7 @@ from torch.nn import functional
 from ..concepts.edit import Edit
 from ..concepts.forward import CandidateForward, LibraryForward
 from ..concepts.library import Library
+from ..routing.holding import PROMPT_WEIGHT
 from ..utils.distributed import gather_rows
 from .candidate import CandidateParameters
 from .examples import TrainingExample, select_evenly
@@ -32,7 +33,7 @@ class ReplayBatch:
     ) -> None:
         sequences, layer = [example.input_ids[: example.end] for example in examples], library.layout.target_layers[0]
         states = torch.nn.utils.rnn.pad_sequence([s[layer] for s in runner.compute_states(sequences, [layer])], True)
-        onsets = torch.tensor([[example.get_onset(flag) for example in examples] for flag in (False, True)])
+        onsets = torch.tensor([(example.start, example.turn_start) for example in examples]).T[..., None]
         entries = [
             (row, offset, example.input_ids[offset + 1])
             for row, example in enumerate(examples)
@@ -43,11 +44,11 @@ class ReplayBatch:
         self._runner, self._head = runner, runner.get_lm_head()
         self._empty_library = replace(library, stored=(), facts=None, space=None)
         self._inputs, self._states = pad_sequences(sequences) | {"use_cache": False}, {layer: states}
-        self._weights = (torch.arange(states.shape[1]) >= onsets[..., None]).to(states.device, torch.float32)
+        self._is_reply, self._is_turn = (torch.arange(states.shape[1]) >= onsets).to(states.device)
 
     def compute_log_probs(self, edit: Edit | None, edits_prompt: bool) -> Tensor:
         """Return (p, vocabulary size), with `edit` on every completion. Gradients reach an `edit` that needs them."""
-        weights = self._weights[int(edits_prompt)]
+        weights = torch.where(self._is_reply, 1.0, self._is_turn * (PROMPT_WEIGHT * edits_prompt))
         candidate = None if edit is None else CandidateForward(edit.to(weights.device), lambda _: weights)
         hidden = self._runner.compute_last_hidden_state(
             self._inputs,

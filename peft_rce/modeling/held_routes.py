@@ -11,6 +11,7 @@ from torch import Tensor
 from ..concepts.device import get_fact_vectors, get_stacked_edits
 from ..concepts.edit import Edit, LayerEdit, compute_delta, compute_fact_delta
 from ..concepts.library import Library
+from ..routing.holding import PROMPT_WEIGHT
 from ..routing.keys import MAX_HOLD
 from ..routing.tokens import MAX_DELIMITER_LENGTH
 from ..utils.transfer import upload_tensor
@@ -26,6 +27,7 @@ class HeldRoute:
         start: The position of the first token that it applies to.
         end: The position from which nothing applies.
         is_pinned: Whether the request selected it, so that no delimiter ends it.
+        prompt_end: The position before which the route has the weight of a prompt.
         label_deltas: By position, what the concept's classifier adds to the last hidden state (d,).
     """
 
@@ -34,10 +36,14 @@ class HeldRoute:
     start: int
     end: int = MAX_HOLD
     is_pinned: bool = False
+    prompt_end: int = 0
     label_deltas: dict[int, Tensor] | None = None
 
     def get_target(self, position: int) -> int:
         return self.target if self.start <= position < self.end else -1
+
+    def get_weight(self, position: int) -> float:
+        return PROMPT_WEIGHT if position < self.prompt_end else 1.0
 
     def is_released(self, prompt_ids: Sequence[int], generated_ids: Sequence[int]) -> bool:
         """Return whether the last token completes a delimiter, where the router would release the route."""
@@ -60,36 +66,37 @@ class HeldEdits:
     """The edits of some tokens of a flat batch. The number of operations does not grow with that of the libraries.
 
     Args:
-        tokens: For each token, its index in the batch, its library and its target.
+        tokens: For each token, its index in the batch, its library, its target and the weight of a concept.
         device: The device of the batch.
 
     Attributes:
         fact_indices: The tokens to which a fact applies.
     """
 
-    def __init__(self, tokens: Iterable[tuple[int, Library, int]], device: torch.device) -> None:
-        concepts: dict[tuple[Library, int], list[int]] = defaultdict(list)
+    def __init__(self, tokens: Iterable[tuple[int, Library, int, float]], device: torch.device) -> None:
+        concepts: dict[tuple[Library, int], dict[int, float]] = defaultdict(dict)
         facts: dict[tuple[int, ...], dict[int, Tensor]] = defaultdict(dict)
-        for index, library, target in tokens:
+        for index, library, target, weight in tokens:
             if library.facts is not None and target >= len(library):
                 facts[library.facts.layers][index] = get_fact_vectors(library, device)[target - len(library)]
             elif target >= 0:
-                concepts[library, target].append(index)
+                concepts[library, target][index] = weight
         self.fact_indices = [index for vectors in facts.values() for index in vectors]
         self._facts = [
             (layers, upload_tensor(list(vectors), device), torch.stack(list(vectors.values())).float())
             for layers, vectors in facts.items()
         ]
-        by_shape: dict[tuple[tuple[int, ...], int], list[tuple[list[LayerEdit], list[int]]]] = defaultdict(list)
+        by_shape: dict[tuple[tuple[int, ...], int], list[tuple[list[LayerEdit], dict[int, float]]]] = defaultdict(list)
         for (library, target), indices in concepts.items():
             edits = _get_layer_edits(library, target, device)
             by_shape[library.layout.target_layers, len(edits[0].bias)].append((edits, indices))
         self._concepts = []
         for (layers, _), entries in by_shape.items():
-            # Each concept has one row of tokens, padded with -1.
-            width = max(len(indices) for _, indices in entries)
-            rows = upload_tensor([indices + [-1] * (width - len(indices)) for _, indices in entries], device)
-            self._concepts.append((layers, [edits for edits, _ in entries], rows.clamp(min=0), (rows >= 0)[..., None]))
+            # Each concept has one row of tokens, padded with weights of 0.
+            width = max(len(own) for _, own in entries)
+            rows = upload_tensor([[*own, *[0] * (width - len(own))] for _, own in entries], device)
+            weights = upload_tensor([[*own.values(), *[0.0] * (width - len(own))] for _, own in entries], device)
+            self._concepts.append((layers, [edits for edits, _ in entries], rows, weights[..., None]))
 
     def edit_layer_input(self, layer: int, hidden_states: Tensor) -> Tensor:
         """Return `hidden_states` (tokens, d), the input of decoder layer `layer`, with the edits that apply."""

@@ -113,6 +113,7 @@ class _FlatForward(LibraryForward):
             if layer == self.routing_layer:
                 bucket.apply_prompt_targets(part)
         self.targets = self._scatter_values([part.targets for part in self._parts.values()], -1)
+        self.held_targets = self._scatter_values([part.held_targets for part in self._parts.values()], -1)
         self.label_state = self._scatter_values([part.label_state for part in self._parts.values()], 0)
         self._view_weights = self._scatter_values([part._view_weights for part in self._parts.values()], 0)
         self._prepare_library(device)
@@ -163,7 +164,12 @@ class PagedForward:
                 size = 0 if sequence.is_decoded else (max(sequence.length, _MIN_BUCKET_LENGTH) - 1).bit_length()
                 groups[sequence.routing.snapshot.version][size].append(sequence)
         held_tokens = [
-            (sequence.offset + column, route.library, route.get_target(sequence.position + column))
+            (
+                sequence.offset + column,
+                route.library,
+                route.get_target(sequence.position + column),
+                route.get_weight(sequence.position + column),
+            )
             for sequence, route in self._held
             for column in range(sequence.length)
         ]

@@ -47,7 +47,7 @@ def _prepare_pinned_route(route: HeldRoute, input_ids: list[int], runner: Runner
     batch, pooler = _create_batch(input_ids, runner), get_pooler(library, runner.device)
     if library.concepts[route.target].edits_prompt:
         turn_start = batch.start_mask | pooler.matcher.find_turns(batch)[0].turn_start
-        route.start = min(int(turn_start[0].nonzero()[-1]) + 1, route.start)
+        route.start, route.prompt_end = min(int(turn_start[0].nonzero()[-1]) + 1, route.start), route.start
     if get_classifiers(library, runner.device) is not None:
         states = _compute_states(input_ids, [library.space.layer], runner)[library.space.layer].to(runner.device)
         state = torch.nn.functional.pad(pooler.pool_features(states, batch).features.mean[:, -1], (0, 1))

@@ -6,6 +6,8 @@ from torch import Tensor
 from .keys import Trigger
 
 HOLD_STATE_SIZE = 3 * len(Trigger)
+PROMPT_WEIGHT = 0.4
+"""The gate of a concept on the prompt that it edits. A gate of 1 makes short training runs less accurate."""
 _SCORE_UNIT, _AGING = 2**12, 16
 """A similarity of 1 as an integer score, and what a held route's score loses with each token."""
 _MIN_SCORE, _SEGMENT_STRIDE = -(2**20), 2**40
