@@ -65,7 +65,7 @@ def get_discriminant(library: Library, top_k: int, device: torch.device) -> Disc
         probes = [concept.gate for concept in library.concepts if isinstance(concept.gate, LinearProbes)]
         if not probes or library.covariance is None:
             return None
-        return Discriminant.fit(probes, library.covariance, len(library.layout.views), top_k, device)
+        return Discriminant.from_probes(probes, library.covariance, len(library.layout.views), top_k, device)
 
     return _get_cached(library, f"discriminant {top_k}", device, create_discriminant)
 

@@ -39,7 +39,7 @@ def compute_label_deltas(library: Library, targets: Tensor, label_state: Tensor)
 
 @dataclass
 class ReplyForward(LibraryForward):
-    """The edits at the end of a batch of prompts, gathered once. `advance` prepares them for the next token."""
+    """The edits at the end of a batch of prompts, gathered once. `prepare_step` precedes each pass."""
 
     holds: Tensor = field(kw_only=True)
     history: Tensor = field(kw_only=True)
@@ -80,7 +80,7 @@ class ReplyForward(LibraryForward):
             reply._label_deltas = deltas * reply.routing.weights
         return reply
 
-    def advance(self, input_ids: Tensor) -> "ReplyForward":
+    def prepare_step(self, input_ids: Tensor) -> "ReplyForward":
         """Prepare the pass of `input_ids` (b, 1). A route ends with its hold, or at a delimiter."""
         assert self._held is not None
         input_ids, (groups, facts), self._step = input_ids.to(self.holds.device), self._held, self._step + 1

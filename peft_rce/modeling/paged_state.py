@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..concepts.library import Library
 from ..evolution.runner import ForwardFactory
-from ..routing.tokens import find_turn_offsets
+from ..routing.tokens import find_first_turn
 from .held_routes import HeldRoute
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class RequestRouting:
         self.prompt_length = len(prompt_ids)
         for library in self.snapshot.prompt_editors:
             assert library.space is not None
-            count = min(find_turn_offsets(prompt_ids, library.space.formats), default=0)
+            _, count = find_first_turn(prompt_ids, library.space.formats)
             self.shared_length = count if self.shared_length is None else min(count, self.shared_length)
 
     def reset_state(self) -> None:

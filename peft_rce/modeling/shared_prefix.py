@@ -11,7 +11,7 @@ from ..concepts.device import get_pooler
 from ..concepts.library import Library
 from ..data import IGNORE_INDEX, Example
 from ..routing.holding import HOLD_STATE_SIZE
-from ..routing.tokens import TokenBatch, TurnFormat
+from ..routing.tokens import TokenBatch, TurnFormat, find_first_turn
 from .context import AuxiliaryForward, SharedPrefixCache
 from .runner import DecoderRunner
 
@@ -39,11 +39,8 @@ def find_shared_prefix(examples: Iterable[Example], formats: Sequence[TurnFormat
         if len(prefix) < _MIN_PREFIX_LENGTH:
             return []
     # The examples need every earlier reply, to tell whether their turns depend on one.
-    delimiters = [user_start for user_start, *_ in formats if user_start]
-    for start in range(len(prefix)):
-        if any(tuple(prefix[start : start + len(delimiter)]) == delimiter for delimiter in delimiters):
-            return prefix[:start] if start >= _MIN_PREFIX_LENGTH else []
-    return []
+    start, _ = find_first_turn(prefix, formats)
+    return prefix[:start] if start >= _MIN_PREFIX_LENGTH else []
 
 
 def create_prefix_cache(runner: DecoderRunner, library: Library, prefix: list[int]) -> SharedPrefixCache | None:

@@ -24,11 +24,12 @@ class RoutingForward(LibraryForward):
 
 def prepare_prompt(sequence: ScheduledSequence, runner: Runner) -> None:
     """Run the lower layers on a prompt that has a pinned concept, or that is split while a concept may edit it."""
-    routing, input_ids = sequence.routing, sequence.prompt_ids[: sequence.routing.prompt_length]
+    routing = sequence.routing
     if routing.held is not None and routing.held.is_pinned:
         if routing.held.label_deltas is None:
-            _prepare_pinned_route(routing.held, input_ids, runner)
-    elif routing.snapshot.prompt_editors and routing.prompt_targets is None:
+            _prepare_pinned_route(routing.held, sequence.prompt_ids[: routing.prompt_length], runner)
+    elif routing.snapshot.prompt_editors and routing.prompt_targets is None and not sequence.is_decoded:
+        input_ids = sequence.prompt_ids[: routing.prompt_length]
         if sequence.position + sequence.length >= len(input_ids):
             return
         batch, routing.prompt_targets = _create_batch(input_ids, runner), []

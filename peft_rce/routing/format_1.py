@@ -82,7 +82,7 @@ class Discriminant(ViewGate):
     """Each concept's probes decide whether it applies, and a linear discriminant chooses among those that do."""
 
     @classmethod
-    def fit(
+    def from_probes(
         cls, probes: Sequence[LinearProbes], covariance: Covariance, view_count: int, top_k: int, device: torch.device
     ) -> "Discriminant":
         centroids, errors = (torch.stack([getattr(probe, name) for probe in probes]) for name in ("centre", "error"))

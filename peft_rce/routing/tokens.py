@@ -125,8 +125,11 @@ class TurnMatcher:
         return TurnMasks(*(matches[..., None] & self.kinds).any(2).unbind(-1)), windows[..., 1:]
 
 
-def find_turn_offsets(input_ids: list[int], formats: Sequence[TurnFormat]) -> list[int]:
-    """Return the offset after each opening delimiter of a user turn in `input_ids`."""
-    delimiters = {format.user_start for format in formats if format.user_start}
-    ends = range(1, len(input_ids) + 1)
-    return [end for end in ends for ids in delimiters if tuple(input_ids[max(end - len(ids), 0) : end]) == ids]
+def find_first_turn(input_ids: list[int], formats: Sequence[TurnFormat]) -> tuple[int, int]:
+    """Return the start and the end offset of the first delimiter that opens a user turn, or zeros without one."""
+    delimiters = [format.user_start for format in formats if format.user_start]
+    for start in range(len(input_ids)):
+        for delimiter in delimiters:
+            if tuple(input_ids[start : start + len(delimiter)]) == delimiter:
+                return start, start + len(delimiter)
+    return 0, 0

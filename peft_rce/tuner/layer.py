@@ -220,7 +220,7 @@ class RCELayer(nn.Module, BaseTunerLayer):
         elif generation and call.auxiliary is None and (replies := generation.get_replies(cache, names)) is not None:
             input_ids = get_tensor(arguments, "input_ids") if outer_inputs[1] is None else outer_inputs[1]
             assert input_ids is not None
-            call.forwards = {name: reply.advance(input_ids) for name, reply in replies.items()}
+            call.forwards = {name: reply.prepare_step(input_ids) for name, reply in replies.items()}
             call.first_layer = min((reply.first_layer for reply in replies.values()), default=sys.maxsize)
         elif is_edited and (batch := parse_inputs(arguments, cache, *outer_inputs)) is not None:
             if call.auxiliary is not None and call.auxiliary.create_forward is not None:
