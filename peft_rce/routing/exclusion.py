@@ -41,7 +41,7 @@ def _find_minimums(table: KeyTable, requests: Requests, margin: float) -> tuple[
         + margin
         + torch.where(requests.reply_mask[:, None] & ~has_system, _ANY_CONTEXT_MARGIN, _MARGIN)
     )
-    is_own = (scores.exactness > 0) & (scores.similarity >= IDENTITY_SIMILARITY)
+    is_own = (scores.exactness > 0) & ((scores.closeness - 1).abs() <= 1 - IDENTITY_SIMILARITY)
     remains = scores.has_ending & scores.has_context & (content > columns["threshold"]) & ~is_own
     is_alike = scores.closeness >= _SAME_TURN_CLOSENESS
     by_previous = is_alike | (columns["previous_threshold"] > NO_THRESHOLD)
@@ -106,13 +106,17 @@ class Negatives:
     def select(self, mask: Tensor) -> "Negatives | None":
         return Negatives(*(tensor[mask] for tensor in vars(self).values())) if mask.any() else None
 
+    def remove_known(self, other: "Negatives | None") -> "Negatives | None":
+        """Return the requests that `other` lacks."""
+        known = set() if other is None else {row.numpy().tobytes() for row in other.features}
+        return self.select(torch.tensor([row.numpy().tobytes() not in known for row in self.features]))
+
 
 def concatenate_negatives(first: Negatives | None, second: Negatives | None) -> Negatives | None:
     """Return the requests of both, each once."""
     if first is None or second is None:
         return first or second
-    known = {row.numpy().tobytes() for row in first.features}
-    if (new := second.select(torch.tensor([row.numpy().tobytes() not in known for row in second.features]))) is None:
+    if (new := second.remove_known(first)) is None:
         return first
     views = max(first.embeddings.shape[1], new.embeddings.shape[1])
     parts = [

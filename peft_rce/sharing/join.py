@@ -10,6 +10,7 @@ from ..concepts.library import FACTS, MAX_NAME, Concept, Event, KeyGate, Layout,
 from ..concepts.serialization import MAX_COVARIANCE_RANK, AdapterError
 from ..evolution.config import EvolutionConfig
 from ..evolution.merge import find_duplicates, merge_duplicates
+from ..evolution.negative_prompts import apply_negatives
 from ..evolution.supersession import have_same_prompts
 from ..routing.exclusion import concatenate_negatives
 from ..routing.format_1 import average_covariances
@@ -58,20 +59,20 @@ def join_libraries(
     reject_learned_gate(incoming.layout)
     if mismatch := library.layout.describe_mismatch(incoming.layout):
         raise AdapterError(mismatch)
+    space = _join_spaces(library, incoming)
     if removed_ids := [concept.id for concept in library.stored if concept.id in incoming.removed_ids]:
         logger.warning("%s has removed the concepts %s, so the result lacks them too", origin, ", ".join(removed_ids))
         library = library.undo_concepts(removed_ids, f"in {origin}")
     if not restores_removed:
         incoming = incoming.remove_concepts(library.removed_ids)
+    library, incoming = apply_negatives(library, incoming), apply_negatives(incoming, library)
     known_ids = {id for concept in library.stored for id in (concept.id, *concept.replaces)}
     new_concepts = [concept for concept in incoming.concepts if concept.id not in known_ids]
     has_new_records = incoming.removed_ids - library.removed_ids or incoming.retired_revisions
     if not (new_concepts or has_new_records or incoming.facts or incoming.negatives):
         return library, []
 
-    joined = replace(
-        library, space=_join_spaces(library, incoming), removed_ids=library.removed_ids | incoming.removed_ids
-    )
+    joined = replace(library, space=space, removed_ids=library.removed_ids | incoming.removed_ids)
     if incoming.covariance is not None and (count := sum(not concept.key_count for concept in new_concepts)):
         parts = [(float(count), incoming.covariance)]
         parts += [] if library.covariance is None else [(library.covariance_count, library.covariance)]
@@ -141,11 +142,15 @@ def _describe_concept(concept: Concept) -> str:
 
 
 def select_concepts(library: Library, ids: Collection[str]) -> Library:
-    """Return a library of some concepts, with their part of the history and without facts."""
+    """Return a library of some concepts, with their part of the history and without facts or negatives."""
     reject_learned_gate(library.layout)
     selected = library.remove_concepts({concept.id for concept in library.stored}.difference(ids))
     events = tuple(event for event in library.events if event.concept in ids)
     count = float(sum(not concept.key_count for concept in selected.concepts))
     selected = selected.reactivate_fact_keys(library.superseded.get(FACTS, ()))
     selected = replace(selected, facts=None, negatives=None, removed_ids=frozenset(), retired_revisions=frozenset())
+    for concept in selected.stored:
+        if isinstance(gate := concept.gate, KeyGate):
+            # A veto is the vector of a negative.
+            selected = selected.update_concept(replace(concept, gate=replace(gate, vetoes=gate.vetoes[:0])))
     return replace(selected, events=events, covariance_count=count, final_run=selected.latest_run)

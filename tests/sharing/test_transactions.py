@@ -261,6 +261,30 @@ def test_negatives_keep_the_answers_that_they_already_have(model, combine_models
         assert list_wrong_rows(version, [*flows, *TASK_ROWS, OTHER]) == []
 
 
+@pytest.mark.parametrize("kind", [*KINDS, "task"])
+def test_negative_holds_against_the_other_library_of_a_join(kind, combine_models, tmp_path):
+    negative = "Sort two red two red two red" if kind == "task" else NEGATIVE
+    rows = TASK_ROWS if kind == "task" else [create_row(create_chat(TAUGHT), "A")]
+    other = teach_parent() if kind == "task" else teach_rows(create_model(), kind, rows)
+    assert is_edited(other, create_chat(negative))
+    add_facts(model := create_model(), [OTHER], negatives=[negative])
+    versions = combine_in_both_orders(combine_models, model, other)
+    other.save_pretrained(tmp_path)
+    model.concepts.add(tmp_path)
+    # In the last version, both sides have the concept, and only the second has applied the negative to it.
+    for version in [*versions, model, combine_models(other, model)]:
+        assert not is_edited(version, create_chat(negative))
+        assert list_wrong_rows(version, [*rows, OTHER]) == []
+    exported = model.concepts.export(tmp_path / "exported", list(model.concepts)) if kind == "task" else tmp_path
+    assert not any("negative" in name or "veto" in name for name in load_file(exported / "adapter_model.safetensors"))
+
+
+def test_negative_that_a_concept_answers_goes_to_its_replacement(model, combine_models):
+    add_facts(model, [OTHER], negatives=[{"messages": row["prompt"]} for row in TASK_ROWS[:4]])
+    for version in combine_in_both_orders(combine_models, model, replace_task()):
+        assert list_wrong_rows(version, relabel_rows(TASK_ROWS, "R")) == []
+
+
 def list_digests(model, rows):
     """Return the unsalted hashes of the prompts and of the examples of `rows`."""
     prompts = [encode_ids(model, row["prompt"])[0].tolist() for row in rows]
