@@ -2,11 +2,13 @@
 
 import csv
 import glob
+import logging
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import fields, replace
+from functools import cache
 from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,6 +20,8 @@ from .tables import read_delimited, read_workbook
 
 if TYPE_CHECKING:
     from datasets import BuilderConfig, Dataset, IterableDataset
+
+logger = logging.getLogger(__name__)
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, object]]
 RecordFactory = Callable[[], Iterator[Record]]
@@ -33,6 +37,7 @@ READERS = {
 }
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_ARGUMENT_PATH = re.compile(r"\.(tool_calls|function_call|value|content)(\.function)?\.(arguments|parameters|args)\.")
 _SUFFIXES = (*READERS, ".parquet")
 _UNSUPPORTED_CSV_OPTIONS = {"comment", "doublequote", "escapechar", "nrows", "quotechar", "skipfooter", "usecols"}
 
@@ -77,20 +82,37 @@ def _translate_errors(name: str) -> Iterator[None]:
 
 def enumerate_records(rows: Iterable[object], label: str) -> Iterator[Record]:
     """Yield `rows` as records whose origin is `label` and the row number."""
-    features = getattr(rows, "features", None)
+    features, is_reported = getattr(rows, "features", None), False
     for number, row in enumerate(rows, 1):
         if features and isinstance(row, Mapping):
-            row = {column: _remove_null_fields(value, features.get(column)) for column, value in row.items()}
+            paths: list[str] = []
+            row = {name: _remove_null_fields(value, features.get(name), name, paths) for name, value in row.items()}
+            if not is_reported and (path := next(filter(_ARGUMENT_PATH.search, paths), None)):
+                is_reported = True
+                _report_null_argument(f"{label} {number}", path)
         yield Record(f"{label} {number}", row)
 
 
-def _remove_null_fields(value: object, feature: object) -> object:
+def _remove_null_fields(value: object, feature: object, path: str, removed_paths: list[str]) -> object:
     """Arrow gives every object in a column the union of their keys, and fills the absent ones with null."""
     if isinstance(value, dict) and isinstance(feature, dict):
-        return {key: _remove_null_fields(item, feature.get(key)) for key, item in value.items() if item is not None}
+        removed_paths += [f"{path}.{key}" for key, item in value.items() if item is None]
+        items = ((key, item) for key, item in value.items() if item is not None)
+        return {key: _remove_null_fields(item, feature.get(key), f"{path}.{key}", removed_paths) for key, item in items}
     if isinstance(value, list) and hasattr(feature, "feature"):
-        return [_remove_null_fields(item, feature.feature) for item in value]
+        return [_remove_null_fields(item, feature.feature, path, removed_paths) for item in value]
     return value
+
+
+@cache
+def _report_null_argument(origin: str, path: str) -> None:
+    """The cache limits this to one warning, although a source is read repeatedly."""
+    logger.warning(
+        "%s: %s is null or absent, which Parquet and Arrow store alike, so all such tool-call arguments are omitted; "
+        "to train null arguments, store the arguments as JSON strings or use JSON Lines",
+        origin,
+        path,
+    )
 
 
 def _open_file(path: Path, options: ReaderOptions) -> RecordFactory:

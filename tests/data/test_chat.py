@@ -73,7 +73,7 @@ def test_tool_call_that_the_template_omits_is_an_error(content):
         encode_messages([USER, CALL | {"content": content}], create_tokenizer())
 
 
-def test_arrow_adds_no_null_keys(tmp_path):
+def test_arrow_adds_no_null_keys_and_reports_ambiguous_arguments(tmp_path, caplog):
     records = [
         {
             "messages": [USER, {"role": "assistant", "function_call": {"name": "find", "arguments": {name: "x"}}}],
@@ -87,6 +87,15 @@ def test_arrow_adds_no_null_keys(tmp_path):
     assert expected[0][1] == [{"type": "function", "function": create_schema("city")}]
     for source in (dataset, tmp_path / "rows.parquet"):
         assert [(row.completion, row.tools) for row in read_rows(source)] == expected
+    assert caplog.text.count("rows.parquet row 1: messages.function_call.arguments.invoice is null or absent") == 1
+
+
+def test_null_argument_in_a_json_string_survives_parquet(tmp_path, caplog):
+    call = {"role": "assistant", "function_call": {"name": "find", "arguments": '{"city": null}'}}
+    Dataset.from_list([{"messages": [USER, call]}]).to_parquet(tmp_path / "rows.parquet")
+    [row] = read_rows(tmp_path / "rows.parquet")
+    assert row.completion[0]["tool_calls"][0]["function"]["arguments"] == {"city": None}
+    assert "null or absent" not in caplog.text
 
 
 def test_null_default_in_json_is_kept():
