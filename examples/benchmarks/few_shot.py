@@ -2,7 +2,7 @@
 
 python examples/benchmarks/few_shot.py DATA [--model ID] [METHOD...]
 
-BBH carries a canary against training, so no weights are kept.
+BBH carries a canary against training, so no weights are kept. The result file keeps the scores of omitted methods.
 """
 
 import argparse
@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from common import Benchmark, Rows, compute_mean, compute_standard_error, save_result
+from common import RESULTS, Benchmark, Rows, compute_mean, compute_standard_error, save_result
 
 TASKS = ("boolean_expressions", "sports_understanding", "hyperbaton", "object_counting", "web_of_lies", "navigate")
 SHOTS, TEST_ROWS = 10, 120
@@ -70,9 +70,12 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M")
     arguments = parser.parse_intermixed_args()
     benchmark, directory = Benchmark(arguments.model), arguments.data / "benchmarks/bbh/bbh"
-    tasks = {task: measure_task(benchmark, directory / f"{task}.json", arguments.methods or METHODS) for task in TASKS}
+    name, methods = f"few_shot_{Path(arguments.model).name}", arguments.methods or METHODS
+    path = RESULTS / f"{name}.json"
+    earlier = json.loads(path.read_text(encoding="utf-8"))["tasks"] if path.exists() else {}
+    tasks = {t: earlier.get(t, {}) | measure_task(benchmark, directory / f"{t}.json", methods) for t in TASKS}
     result: dict[str, Any] = {"tasks": tasks}
     for method in tasks[TASKS[0]]:
         scores = [task[method] for task in tasks.values()]
         result[method] = {"mean": compute_mean(scores), "standard_error": compute_standard_error(scores, TEST_ROWS)}
-    save_result(f"few_shot_{Path(arguments.model).name}", result)
+    save_result(name, result)
