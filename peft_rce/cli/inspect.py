@@ -12,6 +12,7 @@ from ..data.records import get_stem
 from . import options
 from .console import escape_line, format_count, format_percent, print_json, print_table, show_progress, stderr, stdout
 from .facts import print_facts
+from .prompts import print_mechanisms
 
 if TYPE_CHECKING:
     from ..inspection import Activity, LibraryReport
@@ -114,6 +115,8 @@ def _print_library(report: "LibraryReport") -> None:
     ]
     headings = ["parents", "keys", "rows", "usage", "gain", "cost", "overlap"]
     print_table(["concept", *(["name"] if has_names else []), *headings], rows)
+    for concept in report.concepts:
+        print_mechanisms(f"Concept {concept.label}", concept.label_count, concept.edits_prompt)
     if any(concept.provisional for concept in report.concepts):
         stdout.print("* Provisional: saved while it was in training. It applies like any other concept.")
     for event in [event for event in report.events if event.kind == "supersede"][-_MAX_PRINTED_EVENTS:]:

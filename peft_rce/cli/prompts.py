@@ -73,6 +73,7 @@ def _print_explanation(explanation: "Explanation") -> None:
     selected, runner_up, token_count = explanation.selected, explanation.runner_up, explanation.token_count
     if selected is not None:
         stdout.print(f"The prompt is routed to {_format_label(selected)}.")
+        print_mechanisms("It", selected.label_count, selected.edits_prompt)
         if selected.position < token_count - 1:
             stdout.print(f"It accepted token {selected.position + 1} of {token_count}, and the route is held.")
     elif explanation.edited_token_count:
@@ -97,6 +98,14 @@ def _print_explanation(explanation: "Explanation") -> None:
         if candidate is not None and candidate.encoder_score is not None:
             scores = f"{candidate.encoder_score:.3f}, against a threshold of {candidate.encoder_threshold:.3f}"
             stdout.print(f"The sentence encoder scores the {role} route {scores}.")
+
+
+def print_mechanisms(subject: str, label_count: int, edits_prompt: bool) -> None:
+    """Print what a concept does besides editing the reply."""
+    if label_count:
+        stdout.print(escape_line(f"{subject} has a classifier of {label_count} labels."))
+    if edits_prompt:
+        stdout.print(escape_line(f"{subject} edits its prompt as well as the reply."))
 
 
 def _format_label(candidate: "RouteCandidate") -> str:

@@ -141,6 +141,11 @@ class Concept:
         return len(self.gate.keys) if isinstance(self.gate, KeyGate) else 0
 
     @property
+    def label_count(self) -> int:
+        """The number of labels of its classifier, or 0 if it has none."""
+        return len(self.gate.classifier.read) if isinstance(self.gate, KeyGate) and self.gate.classifier else 0
+
+    @property
     def is_merged(self) -> bool:
         """Whether its parents were merged into it, as opposed to being the start of its training."""
         return len(self.parents) > 1 and set(self.parents) <= set(self.replaces)

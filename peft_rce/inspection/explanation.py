@@ -44,6 +44,8 @@ class RouteCandidate:
         kind: Whether it is a concept or a fact.
         id: Its id.
         name: The name of a concept.
+        label_count: The number of labels of a concept's classifier, or 0 if it has none.
+        edits_prompt: Whether a concept also edits the turn that it accepts.
         status: Whether it applies, or else why not.
         score: The cosine with its key, the score of a format-1 probe, or the probability under a learned gate.
         threshold: The least `score` that it accepts. A learned gate has none.
@@ -56,6 +58,8 @@ class RouteCandidate:
     kind: Literal["concept", "fact"]
     id: str
     name: str | None
+    label_count: int
+    edits_prompt: bool
     status: RouteStatus
     score: float
     threshold: float | None
@@ -129,12 +133,13 @@ def _rank_candidate(candidate: RouteCandidate) -> tuple[float, bool, float]:
     return candidate.weight, candidate.status == "outranked", candidate.score - (candidate.threshold or 0.0)
 
 
-def _identify_target(library: Library, target: int) -> tuple[Literal["concept", "fact"], str, str | None]:
-    """Return the kind, the id and the name of an entry of `Router.targets`."""
+def _identify_target(library: Library, target: int) -> tuple[Literal["concept", "fact"], str, str | None, int, bool]:
+    """Return the first fields of the `RouteCandidate` for an entry of `Router.targets`."""
     if target < len(library):
-        return "concept", library.concepts[target].id, library.concepts[target].name
+        concept = library.concepts[target]
+        return "concept", concept.id, concept.name, concept.label_count, concept.edits_prompt
     assert library.facts is not None
-    return "fact", library.facts.ids[target - len(library)], None
+    return "fact", library.facts.ids[target - len(library)], None, 0, False
 
 
 def _score_view_gate(forward: LibraryForward) -> tuple[Tensor | None, list[RouteCandidate]]:

@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 
 from peft import PeftModel
@@ -27,8 +27,6 @@ from .overlap import compute_overlaps
 
 Tasks = Mapping[str, Rows | Source]
 
-_COPIED_FIELDS = ("id", "name", "is_merged", "provisional", "born", "steps", "rows", "usage", "gain", "cost")
-
 
 @dataclass(frozen=True)
 class ConceptReport:
@@ -46,6 +44,8 @@ class ConceptReport:
     usage: float
     gain: float
     cost: float
+    label_count: int
+    edits_prompt: bool
     rank: int
     keys: int
     """The number of its active keys. A format-1 concept, or one under a learned gate, has none."""
@@ -219,10 +219,11 @@ def _describe_concept(library: Library, concept: Concept, overlap: dict[str, flo
             raise AdapterError(f"the {metric} of concept {concept.id} is {getattr(concept, metric)}")
     nearest = max((id for id in overlap if id != concept.id), key=overlap.__getitem__, default=None)
     active_key_count = len(library.get_active_keys(concept))
+    copied = {
+        field.name: getattr(concept, field.name) for field in fields(ConceptReport) if hasattr(concept, field.name)
+    }
     return ConceptReport(
-        **{name: getattr(concept, name) for name in _COPIED_FIELDS},
-        parents=list(concept.parents),
-        replaces=list(concept.replaces),
+        **copied | {"parents": list(concept.parents), "replaces": list(concept.replaces)},
         rank=concept.edit.rank,
         keys=active_key_count,
         superseded_keys=concept.key_count - active_key_count,

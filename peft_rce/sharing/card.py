@@ -142,11 +142,16 @@ def _format_library(library: Library) -> list[str]:
         return lines[:-1] or ["The library is empty."]
     ranks = " or ".join(map(str, sorted({concept.edit.rank for concept in library.concepts})))
     lines += [f"Rank {ranks}, at the input of decoder layers {', '.join(map(str, library.layout.target_layers))}.", ""]
-    lines += ["| Id | Name | Rows | Steps | Nats saved | Parents |", "|---|---|--:|--:|--:|---|"]
+    lines += [
+        "| Id | Name | Rows | Steps | Nats saved | Parents | Classifier | Edits its prompt |",
+        "|---|---|--:|--:|--:|---|---|---|",
+    ]
     for concept in library.concepts:
         id = _escape_text(concept.id) + (" (provisional)" if concept.provisional else "")
         name, parents = _escape_text(concept.name or ""), ", ".join(map(_escape_text, concept.parents))
-        lines.append(f"| {id} | {name} | {concept.rows} | {concept.steps} | {concept.gain:.1f} | {parents} |")
+        classifier = f"{concept.label_count} labels" if concept.label_count else "none"
+        cells = id, name, concept.rows, concept.steps, f"{concept.gain:.1f}", parents, classifier
+        lines.append(f"| {' | '.join(map(str, cells))} | {'yes' if concept.edits_prompt else 'no'} |")
     return lines
 
 

@@ -1,11 +1,13 @@
 import gzip
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 
 from peft_rce.inspection import read_stream_results, render_accuracy_svg
-from tests.inspection.libraries import MARKUP
+from peft_rce.sharing.updates import AdapterUpdate
+from tests.inspection.libraries import MARKUP, create_rows
 
 
 def test_inspect_needs_no_base_model(run_cli, workspace, tmp_path):
@@ -89,3 +91,17 @@ def test_bad_input_is_one_line_and_changes_nothing(run_cli, workspace, tmp_path,
     assert (printed.out, message in line) == ("", True), line
     assert sorted(path.name for path in tmp_path.iterdir()) == ["cut", "lora", "mine.svg"]
     assert (tmp_path / "mine.svg").read_text() == "mine"
+
+
+def test_classifier_and_prompt_edit_are_shown(run_cli, workspace, tmp_path):
+    update = AdapterUpdate.from_name(workspace / "adapter")
+    concept = update.library.concepts[0]
+    assert concept.label_count == 5
+    update.replace_library(update.library.update_concept(replace(concept, edits_prompt=True))).save_adapter("copy")
+    report = json.loads(run_cli("inspect", "copy", "--json", "--html=page.html").out)["concepts"][0]
+    assert (report["label_count"], report["edits_prompt"]) == (5, True)
+    explained = run_cli("explain", "copy", create_rows("colors", 1)[0]["prompt"]).out
+    for text in (run_cli("inspect", "copy").out, explained, (tmp_path / "page.html").read_text(encoding="utf-8")):
+        assert "classifier of 5 labels" in text
+        assert "edits its prompt" in text
+    assert "| 5 labels | yes |" in (tmp_path / "copy" / "README.md").read_text(encoding="utf-8")
