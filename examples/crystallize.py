@@ -29,14 +29,8 @@ def main(base: str, output_directory: Path, row_count: int) -> None:
         print(f"{label:24}", *(f"{name} {score:4.0%}" for name, score in scores.items()), sep="   ")
 
     settings = TrainingSettings(epochs=1)
-    train(base, orders.train, output_directory / "one concept", settings=settings)
-    train(
-        base,
-        flights.train,
-        output_directory / "library",
-        start_from=output_directory / "one concept",
-        settings=settings,
-    )
+    train(base, orders.train, output_directory / "first", settings=settings)
+    train(base, flights.train, output_directory / "library", start_from=output_directory / "first", settings=settings)
     model = load_adapter(output_directory / "library")
     print_accuracy("routed concepts", model)
 

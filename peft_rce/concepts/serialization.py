@@ -204,7 +204,10 @@ class _LibraryReader:
         concepts = tuple(next(keyed_concepts if "key_count" in record else view_concepts) for record in records)
         if len({concept.id for concept in concepts}) < len(concepts):
             raise ValueError("an id occurs twice")
-        events = tuple(Event(e["kind"], int(e["step"]), e["concept"], str(e["reason"])) for e in manifest["events"])
+        events = tuple(
+            Event(e["kind"], int(e["step"]), e["concept"] and str(e["concept"]), str(e["reason"]))
+            for e in manifest["events"]
+        )
         if any(event.kind not in get_args(EventKind) for event in events):
             raise ValueError("an event is of an unknown kind")
         weights = {

@@ -28,7 +28,6 @@ class UnreadableCell:
 
 
 def is_missing(value: object) -> bool:
-    """Return whether `value` is null or NaN."""
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 

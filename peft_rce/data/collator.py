@@ -47,8 +47,7 @@ class Collator:
         import torch
 
         max_length = max(map(len, ids))
-        if self.label_replacements:
-            labels = [[self.label_replacements.get(label, label) for label in row] for row in labels]
+        labels = [[self.label_replacements.get(label, label) for label in row] for row in labels]
         return {
             "input_ids": torch.tensor([row + [self.pad_token_id] * (max_length - len(row)) for row in ids]),
             "attention_mask": torch.tensor([[1] * len(row) + [0] * (max_length - len(row)) for row in ids]),

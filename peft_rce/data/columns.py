@@ -150,26 +150,22 @@ def _match_named(column_names: Sequence[str], columns: Columns, needs_completion
 
 
 def _detect_shape(column_names: Sequence[str], needs_completion: bool) -> tuple[Shape, dict[str, str]]:
-    names = {normalize_name(column) for column in column_names}
+    names, listing = set(map(normalize_name, column_names)), _format_names(column_names)
     shapes = [shape for shape in SHAPES if all(names.intersection(expected) for expected in shape.required.values())]
     used = [names.intersection(chain(*shape.required.values(), *shape.optional.values())) for shape in shapes]
     # Discard a shape whose columns are a strict subset of another's, as `input`/`output` is of Alpaca's.
     shapes = [shape for shape, own in zip(shapes, used, strict=True) if not any(own < other for other in used)]
     if len(shapes) > 1:
         options = " and as ".join(shape.name for shape in shapes)
-        raise DataError(f"the columns {_format_names(column_names)} can be read as {options}; {_COLUMN_HINT}")
+        raise DataError(f"the columns {listing} can be read as {options}; {_COLUMN_HINT}")
     if not shapes and not needs_completion:
         shapes = [shape for shape in _PROMPT_SHAPES if names.intersection(*shape.required.values())]
         if not shapes:
-            raise DataError(
-                f"none of the columns {_format_names(column_names)} is a prompt; name one `prompt` or `messages`"
-            )
+            raise DataError(f"none of the columns {listing} is a prompt; name one `prompt` or `messages`")
     if not shapes:
         # Beside a label or half of a pair, `text` is as likely a prompt as unlabeled text.
         if names & (get_known_names(Columns()) | {"label"}) != {"text"}:
-            raise DataError(
-                f"cannot determine which of the columns {_format_names(column_names)} to train on; {_COLUMN_HINT}"
-            )
+            raise DataError(f"cannot determine which of the columns {listing} to train on; {_COLUMN_HINT}")
         shapes = [_TEXT]
     return shapes[0], _match_parts(shapes[0].required | shapes[0].optional, column_names)
 

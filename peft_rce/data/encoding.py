@@ -84,9 +84,6 @@ def encode_prompt(
         tokenizer: The model's tokenizer.
         tools: Tool schemas for the chat template, so `prompt` must be messages.
 
-    Returns:
-        The token ids, which end with the generation prompt if `prompt` is a conversation.
-
     Raises:
         DataError: If a message is malformed or the chat template rejects the conversation.
     """

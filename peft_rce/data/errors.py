@@ -16,7 +16,6 @@ class ReasonCounter:
     first_origins: dict[str, str] = field(default_factory=dict)
 
     def add_row(self, reason: str, origin: str) -> None:
-        """Count the row at `origin` under `reason`."""
         self.counts[reason] += 1
         self.first_origins.setdefault(reason, origin)
 

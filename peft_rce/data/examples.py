@@ -77,16 +77,13 @@ class Examples(Sequence[Example]):
 
 
 def encode_rows(rows: Rows | Source, tokenizer: "PreTrainedTokenizerBase", *, max_length: int = MAX_LENGTH) -> Examples:
-    """Tokenize rows into examples.
+    """Tokenize rows into a map-style data set of `input_ids` and `labels`.
 
     Args:
         rows: Rows, or any source of `read_rows`.
         tokenizer: The model's tokenizer.
         max_length: The maximum number of tokens in an example. Unlabeled text is split into windows. Any other row is
             truncated, and dropped if none of its completion remains.
-
-    Returns:
-        A map-style data set of `input_ids` and `labels`.
 
     Raises:
         DataError: If the chat template rejects a row, or if no row remains.
@@ -123,20 +120,20 @@ def _create_examples(
             notes.add_row(f"split into windows of {max_length} tokens", row.origin)
         yield from _split_windows(sequences[0], max_length)
         return
-    examples = [example for sequence in sequences if (example := _truncate_sequence(sequence, max_length))]
+    examples = [example for sequence in sequences if (example := truncate_sequence(sequence, max_length))]
     if not examples:
         notes.add_row(f"dropped: the prompt alone reaches the limit of {max_length} tokens", row.origin)
         return
     if is_too_long:
         notes.add_row(f"truncated at {max_length} tokens, before the end of the completion", row.origin)
     for sequence in encode_row(row, tokenizer, rejected=True, max_length=max_length)[-1:]:
-        if rejected := _truncate_sequence(sequence, max_length):
+        if rejected := truncate_sequence(sequence, max_length):
             examples[-1]["rejected_input_ids"] = rejected["input_ids"]
             examples[-1]["rejected_labels"] = rejected["labels"]
     yield from examples
 
 
-def _truncate_sequence(sequence: TokenSequence, max_length: int) -> Example | None:
+def truncate_sequence(sequence: TokenSequence, max_length: int) -> Example | None:
     labels = sequence.labels[:max_length]
     return Example(input_ids=sequence.ids[:max_length], labels=labels) if set(labels) - {IGNORE_INDEX} else None
 

@@ -26,7 +26,7 @@ class _VerbatimFloat(float):
 
 
 _JSON = json.JSONDecoder(parse_float=_VerbatimFloat, strict=False)
-_SPACE = re.compile(r"\s*")
+_TOKEN = re.compile(r"\S")
 _WRAPPER_KEYS = {"data", "rows", "train"}
 
 
@@ -43,8 +43,7 @@ def _parse_json(text: str, start: int, path: Path, first_line: int = 1) -> tuple
 
 
 def _skip_space(text: str, start: int) -> int:
-    space = _SPACE.match(text, start)
-    return space.end() if space else start
+    return token.start() if (token := _TOKEN.search(text, start)) else len(text)
 
 
 def read_json_lines(path: Path, options: ReaderOptions) -> Iterator[Record]:

@@ -52,7 +52,6 @@ def add_distractors(prompt: str, completion: str, rng: random.Random) -> tuple[s
 
 
 def find_grids(text: str) -> list[Grid]:
-    """Return the grids in `text`, in order."""
     return [grid for match in _GRID.findall(text) if (grid := _parse_grid(match))]
 
 

@@ -28,7 +28,6 @@ _MESSAGE_LIST_START = re.compile(r"""\s*\[\s*\{\s*["'](role|from)["']\s*:\s*["']
 
 
 def create_message(role: str, content: str) -> Message:
-    """Return a chat message with the given `role` and `content`."""
     return {"role": role, "content": content}
 
 

@@ -1,7 +1,6 @@
 """The types and the line reader that all file readers share."""
 
 import gzip
-import re
 import zlib
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
@@ -12,7 +11,6 @@ from typing import IO, NamedTuple
 from .errors import DataError
 
 MAX_ROW_CHARACTERS = 4_000_000
-_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 class Record(NamedTuple):
@@ -47,13 +45,16 @@ def read_lines(path: Path, max_length: int = MAX_ROW_CHARACTERS) -> Iterator[str
     """Yield the lines of a UTF-8 file, which may be gzipped, with every line ending converted to a newline."""
     open_file: Callable[..., IO[str]] = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with open_file(path, "rt", encoding="utf-8-sig", errors="surrogateescape") as file:
+        with open_file(path, "rt", encoding="utf-8-sig") as file:
             for number, line in enumerate(iter(partial(file.readline, max_length + 1), ""), 1):
                 if len(line) > max_length:
                     raise DataError(f"{path}:{number}: the line is longer than {max_length:,} characters")
-                if _UNDECODED.search(line) or (number == 1 and "\0" in line):
-                    raise DataError(f"{path}:{number}: this is not UTF-8 text; save the file as UTF-8")
+                if number == 1 and "\0" in line:
+                    raise DataError(f"{path}:1: the line contains a NUL character; save the file as UTF-8")
                 yield line
+    except UnicodeDecodeError as error:
+        context = error.object[max(error.start - 20, 0) : error.end]
+        raise DataError(f"{path}: this is not UTF-8 text, at {context!r}; save the file as UTF-8") from error
     except (OSError, EOFError, zlib.error) as error:
         raise DataError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 

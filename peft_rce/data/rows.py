@@ -104,16 +104,13 @@ class Rows:
 def read_rows(
     source: Source | Rows, columns: Columns | None = None, *, split: str = "train", subset: str | None = None
 ) -> Rows:
-    """Read and validate every row of a source.
+    """Validate every row of a source, and return the rows, which can be iterated repeatedly.
 
     Args:
         source: A file, a directory, a Hub data set id, a `Dataset` or a list of dicts. `Rows` are returned unchanged.
         columns: The columns to use. By default they are recognized by name.
         split: The split of a directory or a Hub data set.
         subset: The configuration of a directory or a Hub data set, or the sheet of a workbook.
-
-    Returns:
-        The rows, which can be iterated repeatedly.
 
     Raises:
         DataError: If a row is malformed, with its file and line, or if no row is usable.
@@ -122,15 +119,12 @@ def read_rows(
 
 
 def read_prompts(source: Source | Rows | Iterable[str], columns: Columns | None = None) -> list[Turns]:
-    """Read prompts that need no completions.
+    """Return the prompts that are not blank, each a string or a list of messages as it would be in training.
 
     Args:
         source: A `.txt` file with one prompt per line, a list of strings, or any source of `read_rows`, in which the
             completion column is optional. A conversation's prompt is all of it except trailing assistant turns.
         columns: The columns to use. By default they are recognized by name.
-
-    Returns:
-        The prompts that are not blank, each a string or a list of messages as it would be in training.
 
     Raises:
         DataError: If a row is malformed, with its file and line, or if there is no prompt.

@@ -44,8 +44,7 @@ _UNSUPPORTED_CSV_OPTIONS = {"comment", "doublequote", "escapechar", "nrows", "qu
 
 def is_data_file_name(text: str) -> bool:
     """Return whether `text` names a data file rather than a prompt. A name without spaces need not exist."""
-    has_suffix = text.lower().removesuffix(".gz").endswith(_SUFFIXES)
-    return has_suffix and (len(text.split()) == 1 or os.path.isfile(os.path.expanduser(text)))
+    return get_format(text) in _SUFFIXES and (len(text.split()) == 1 or os.path.isfile(os.path.expanduser(text)))
 
 
 def is_hub_id(text: str) -> bool:
@@ -117,11 +116,9 @@ def _report_null_argument(origin: str, path: str) -> None:
 
 def _open_file(path: Path, options: ReaderOptions) -> RecordFactory:
     suffix = get_format(path.name)
-    if suffix in READERS:
-        return lambda: READERS[suffix](path, options)
-    if suffix == ".parquet":
-        return lambda: read_parquet(path)
-    raise DataError(f"{path}: unknown file format; save it as one of {', '.join(_SUFFIXES)}")
+    if suffix not in _SUFFIXES:
+        raise DataError(f"{path}: unknown file format; save it as one of {', '.join(_SUFFIXES)}")
+    return lambda: READERS[suffix](path, options) if suffix in READERS else read_parquet(path)
 
 
 def read_parquet(path: Path, columns: Collection[str] = ()) -> Iterator[Record]:

@@ -33,9 +33,7 @@ def read_delimited(path: Path, options: ReaderOptions) -> Iterator[Record]:
     top_lines = list(islice(lines, HEADER_SEARCH_LINES))
     if not any(line.strip() for line in top_lines):
         return
-    start = 0
-    if options.column_names is None:
-        start = _find_header_line(top_lines, path, options)
+    start = _find_header_line(top_lines, path, options) if options.column_names is None else 0
     first_line = top_lines[start]
     delimiter = options.delimiter or _detect_delimiter(first_line, "\t" if get_format(path.name) == ".tsv" else ",")
     # A leading space is part of a completion, unless the header shows that one follows every delimiter.

@@ -98,7 +98,6 @@ class ChatTemplate:
 
     @cached_property
     def escaper(self) -> SpecialTokenEscaper:
-        """The escaper for the tokenizer's special tokens."""
         tokens = {id: token.content for id, token in self._tokenizer.added_tokens_decoder.items() if token.special}
         end_ids = {self._tokenizer.eos_token_id, self.stop_token_id}
         return SpecialTokenEscaper(tokens.values(), (token for id, token in tokens.items() if id in end_ids))
@@ -251,7 +250,6 @@ class ChatTemplate:
 
 
 def get_common_prefix(*texts: str) -> str:
-    """Return the longest prefix of all `texts`."""
     mismatches = (index for index, characters in enumerate(zip(*texts, strict=False)) if len(set(characters)) > 1)
     return texts[0][: next(mismatches, min(map(len, texts)))]
 

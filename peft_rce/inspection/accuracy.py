@@ -28,20 +28,17 @@ def render_accuracy_svg(results: Mapping[str, StreamResult]) -> str:
         names=names,
         label_width=_CHARACTER_WIDTH * max(map(cell_len, names)),
         format_metrics=_format_metrics,
-        get_cell_color=_get_cell_color,
+        get_cell_color=lambda fraction: blend_rgb(_MIN_COLOR, _MAX_COLOR, fraction).hex,
         truncate_text=_truncate_text,
     )
 
 
 def plot_streams(results: Mapping[str, StreamResult], file: Name) -> Path:
-    """Write an SVG image with the accuracy matrix of each method, on one color scale.
+    """Write an SVG image with the accuracy matrix of each method on one color scale, and return its resolved path.
 
     Args:
         results: The result of `run_stream` for each method. All must have the same tasks in the same order.
         file: A new file, or one that this package wrote.
-
-    Returns:
-        The resolved path of `file`.
 
     Raises:
         ValueError: If `results` is empty, or has different tasks or a malformed matrix.
@@ -51,17 +48,7 @@ def plot_streams(results: Mapping[str, StreamResult], file: Name) -> Path:
 
 
 def read_stream_results(file: Name) -> dict[str, StreamResult]:
-    """Read the saved output of `peft-rce stream --json`.
-
-    Args:
-        file: The JSON file.
-
-    Returns:
-        The results of the method and of its baselines, by name.
-
-    Raises:
-        ValueError: If `file` has other content.
-    """
+    """Return the results by method in the saved output of `peft-rce stream --json`, or raise `ValueError`."""
     content = Path(file).expanduser().read_bytes()
     try:
         saved = json.loads(content)
@@ -93,10 +80,6 @@ def _get_shared_tasks(results: Mapping[str, StreamResult]) -> list[str]:
 def _format_metrics(result: StreamResult) -> str:
     drift = "" if result.drift is None else f", drift {result.drift:z.2f} nats"
     return f"final mean {100 * result.final_mean:.1f}, forgetting {100 * result.forgetting:z.1f}{drift}"
-
-
-def _get_cell_color(fraction: float) -> str:
-    return blend_rgb(_MIN_COLOR, _MAX_COLOR, fraction).hex
 
 
 def _truncate_text(text: str, width: int) -> str:

@@ -11,7 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..concepts.forward import LibraryForward
 from ..data import IGNORE_INDEX, DataError, Example, ReasonCounter, Rows
-from ..data.examples import encode_row
+from ..data.examples import encode_row, truncate_sequence
 from ..evaluation.routes import route_sequences
 from ..loading import get_context_length
 from ..tuner.concepts import Concepts
@@ -128,8 +128,7 @@ def _sample_rows(
         if index not in selected_indices:
             continue
         tokens = encode_row(row, tokenizer)[-1]
-        example = Example(input_ids=tokens.ids[:max_length], labels=tokens.labels[:max_length])
-        if set(example["labels"][1:]) <= {IGNORE_INDEX}:
+        if (example := truncate_sequence(tokens, max_length)) is None:
             notes.add_row(f"dropped: the prompt alone reaches the limit of {max_length} tokens", row.origin)
             continue
         if len(tokens.ids) > max_length:

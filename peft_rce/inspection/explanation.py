@@ -98,16 +98,13 @@ def explain_prompt(
     *,
     chat: bool = False,
 ) -> Explanation:
-    """Return the concept or fact to which a prompt is routed, and the runner-up. The model is unchanged.
+    """Return the route of the token that predicts the first completion token, and the runner-up.
 
     Args:
-        model: A model with an active RCE adapter.
+        model: A model with an active RCE adapter. It is unchanged.
         tokenizer: The model's tokenizer.
         prompt: Text, or the messages of a conversation.
         chat: Whether to render text as a user turn with the chat template.
-
-    Returns:
-        The route of the token that predicts the first token of the completion.
 
     Raises:
         DataError: If `prompt` is empty or exceeds the model's context.
@@ -174,20 +171,14 @@ class _KeyScorer:
 
     def find_candidates(self) -> list[RouteCandidate]:
         """Return the selected route if there is one, and the best of the others."""
-        assert self.forward.targets is not None and self.forward.match is not None
-        target, candidates = int(self.forward.targets[0, -1]), []
+        forward, confirmation, space = self.forward, self.forward.confirmation, self.forward.library.space
+        assert forward.targets is not None and forward.match is not None and space is not None
+        target, candidates = int(forward.targets[0, -1]), []
         if target >= 0:
-            candidates.append(replace(self._describe_route(self.forward.match, target), status="selected", weight=1.0))
-        is_excluded, confirmation = self.router.targets == target, self.forward.confirmation
-        space = self.forward.library.space
-        assert space is not None
+            candidates.append(replace(self._describe_route(forward.match, target), status="selected", weight=1.0))
+        is_excluded, embed = self.router.targets == target, confirmation.create_embedder(space, forward.batch)
         targets, _, match = self.router.disable_keys(is_excluded).route_tokens(
-            *self.pooled[:2],
-            self.forward.batch,
-            self.view_weights,
-            None,
-            confirmation.create_embedder(space, self.forward.batch),
-            confirmation.strictness,
+            *self.pooled[:2], forward.batch, self.view_weights, None, embed, confirmation.strictness
         )
         if (next_target := int(targets[0, -1])) >= 0:
             candidates.append(self._describe_route(match, next_target))
@@ -218,13 +209,12 @@ class _KeyScorer:
         names = "score", "threshold", "has_ending", "has_context", "encoder_score", "encoder_threshold"
         result = {name: torch.full_like(self.router.targets, math.nan, dtype=torch.float32) for name in names}
         confirmation, space = self.forward.confirmation, self.forward.library.space
+        input_ids = self.forward.batch.input_ids[:1, : position + 1].tolist()
         for table in self.router.tables:
             scores = table.score_keys(requests)
             values = [scores.similarity[0], table.columns["threshold"], scores.has_ending[0], scores.has_context[0]]
             if table.is_confirmed and confirmation.encode_prompts is not None and space is not None:
-                embeddings = confirmation.encode_prompts(
-                    space, [self.forward.batch.input_ids[0, : position + 1].tolist()]
-                )
+                embeddings = confirmation.encode_prompts(space, input_ids)
                 values.append(table.score_embeddings(embeddings.to(table.indices.device), scores.similarity)[1][0])
                 values.append(table.get_embedding_thresholds(confirmation.strictness))
             for name, value in zip(names, values, strict=False):

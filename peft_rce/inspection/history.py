@@ -2,19 +2,15 @@
 
 from dataclasses import dataclass
 
-from ..concepts.library import Library
+from ..concepts.library import Event, Library
 
 _SIZE_CHANGES = {"admit": 1, "add": 1, "merge": -1, "prune": -1, "remove": -1}
 
 
 @dataclass(frozen=True)
-class SizedEvent:
+class SizedEvent(Event):
     """An event, with the size of the library just after it."""
 
-    step: int
-    kind: str
-    concept: str | None
-    reason: str
     size: int
 
     @property
@@ -26,8 +22,7 @@ def list_events(library: Library) -> list[SizedEvent]:
     """Return the events in order. Sizes are counted backward, because the oldest events may have been discarded."""
     events, size = [], len(library)
     for event in reversed(library.events):
-        concept = None if event.concept is None else str(event.concept)
-        events.append(SizedEvent(event.step, event.kind, concept, event.reason, size))
+        events.append(SizedEvent(**vars(event), size=size))
         size = events[-1].size_before
     return events[::-1]
 

@@ -50,18 +50,7 @@ def render_page(report: LibraryReport) -> str:
 
 
 def write_page(report: LibraryReport, file: Name) -> Path:
-    """Write a report as a self-contained HTML page.
-
-    Args:
-        report: The result of `inspect_adapter` or `inspect_model`.
-        file: A new file, or one that this package wrote.
-
-    Returns:
-        The resolved path of `file`.
-
-    Raises:
-        OutputError: If `file` is not writable, or has other content.
-    """
+    """Write `render_page(report)` and return the resolved path, or raise `OutputError` if `file` has other content."""
     return write_marked_file(file, render_page(report))
 
 

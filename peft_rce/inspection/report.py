@@ -116,14 +116,11 @@ def inspect_adapter(
 
     Args:
         adapter: A directory or a Hub id.
-        tasks: Any source of `read_rows` for each task, by name.
+        tasks: Any source of `read_rows` for each task, by name. Without it, the report has no `activity`.
         model: The base model. The default is the one in the adapter's config.
         limit: The maximum number of rows to trace for each task. They are evenly spaced.
         max_length: The maximum number of tokens of a row, unless the model's context is shorter.
         progress: Called after each traced row.
-
-    Returns:
-        The report, whose `activity` is None without `tasks`.
 
     Raises:
         AdapterError: If `adapter` is missing, corrupt, or not an RCE adapter.

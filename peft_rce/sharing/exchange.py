@@ -56,9 +56,6 @@ def combine(adapters: Sequence[Name], out: Name, *, max_concepts: int | None = N
         max_concepts: The capacity of the result, in place of the first adapter's.
         token: The Hub token, for private repositories.
 
-    Returns:
-        The combined library.
-
     Raises:
         AdapterError: If an adapter cannot be read or is incompatible with the first. Nothing is written.
         ValueError: If `adapters` is empty, or `out` is not.

@@ -84,11 +84,11 @@ def _exclude_negatives(table: FactTable, other: Library, space: KeySpace) -> Fac
 
 def _reactivate_keys(library: Library, incoming: Library) -> Library:
     """A concept that both have does not supersede a fact that `incoming` has taught again."""
-    for concept in incoming.stored:
-        for own in [own for own in library.stored if own.id == concept.id and FACTS in own.supersedes]:
-            uids = tuple(uid for uid in own.supersedes[FACTS] if uid in concept.supersedes.get(FACTS, ()))
-            supersedes = {id: keys for id, keys in {**own.supersedes, FACTS: uids}.items() if keys or id != FACTS}
-            library = library.update_concept(replace(own, supersedes=supersedes))
+    superseded = {concept.id: concept.supersedes.get(FACTS, ()) for concept in incoming.stored}
+    for own in [own for own in library.stored if own.id in superseded and FACTS in own.supersedes]:
+        uids = tuple(uid for uid in own.supersedes[FACTS] if uid in superseded[own.id])
+        supersedes = {id: keys for id, keys in {**own.supersedes, FACTS: uids}.items() if keys or id != FACTS}
+        library = library.update_concept(replace(own, supersedes=supersedes))
     return library
 
 

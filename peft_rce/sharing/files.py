@@ -68,7 +68,6 @@ class AdapterLocation(Location):
             return dict(json.loads(path.read_text(encoding="utf-8")).items())
 
     def load_weights(self) -> dict[str, Tensor]:
-        """Return every tensor of the adapter, on the CPU."""
         path = find_adapter_weights(self)
         with raise_as_adapter_error(f"read {path.name}"):
             return load_peft_weights(str(path.parent), device="cpu")
@@ -132,7 +131,6 @@ class SavedAdapter:
 
 
 def save_weights(weights: Mapping[str, Tensor], directory: Path) -> None:
-    """Write `weights` to an adapter's safetensors file in `directory`."""
     tensors = {key: tensor.detach().cpu().contiguous().clone() for key, tensor in weights.items()}
     save_file(tensors, directory / SAFETENSORS_WEIGHTS_NAME, metadata={"format": "pt"})
 
