@@ -216,11 +216,10 @@ def _describe_concept(library: Library, concept: Concept, overlap: dict[str, flo
             raise AdapterError(f"the {metric} of concept {concept.id} is {getattr(concept, metric)}")
     nearest = max((id for id in overlap if id != concept.id), key=overlap.__getitem__, default=None)
     active_key_count = len(library.get_active_keys(concept))
-    copied = {
-        field.name: getattr(concept, field.name) for field in fields(ConceptReport) if hasattr(concept, field.name)
-    }
+    copied = {key.name: getattr(concept, key.name) for key in fields(ConceptReport) if hasattr(concept, key.name)}
+    copied.update(parents=list(concept.parents), replaces=list(concept.replaces))
     return ConceptReport(
-        **copied | {"parents": list(concept.parents), "replaces": list(concept.replaces)},
+        **copied,
         rank=concept.edit.rank,
         keys=active_key_count,
         superseded_keys=concept.key_count - active_key_count,

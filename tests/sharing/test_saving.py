@@ -153,9 +153,9 @@ def test_a_name_is_shown_as_text(directory, joined_model, name):
     joined_model.save_pretrained(directory)
     tokens = MarkdownIt().enable("table").parse(ModelCard.load(directory / "README.md").text)
     cells = [tokens[index + 1].children for index, token in enumerate(tokens) if token.type == "td_open"]
-    assert len(cells) == 12
-    assert [part.content for part in cells[7]] == [name]
-    assert cells[7][0].type in ("text", "code_inline")
+    assert len(cells) == 16
+    assert [part.content for part in cells[9]] == [name]
+    assert cells[9][0].type in ("text", "code_inline")
 
 
 @pytest.mark.parametrize(("fact_count", "has_concepts"), [(0, True), (1, True), (3, False)])
