@@ -78,10 +78,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a model with a chat template")
     parser.add_argument("--out", type=Path, help="a new directory in which to keep the data files and the adapters")
+    parser.add_argument("--data-only", action="store_true", help="write the data files to --out, and run no command")
     arguments = parser.parse_args()
+    if arguments.data_only and not arguments.out:
+        parser.error("--data-only needs --out")
     model_name = str(Path(arguments.model).resolve()) if Path(arguments.model).is_dir() else arguments.model
     if arguments.out:
         arguments.out.mkdir(parents=True)
     with tempfile.TemporaryDirectory() as temporary_directory, contextlib.chdir(arguments.out or temporary_directory):
         write_data_files()
-        run_three_weeks(model_name)
+        if not arguments.data_only:
+            run_three_weeks(model_name)
