@@ -60,7 +60,7 @@ def read_json_lines(path: Path, options: ReaderOptions) -> Iterator[Record]:
 
 def read_json_document(path: Path, options: ReaderOptions) -> Iterator[Record]:
     """Read an array of rows, concatenated rows, or an object that contains the array."""
-    if len(text := read_text_start(path, MAX_JSON_CHARACTERS)) > MAX_JSON_CHARACTERS:
+    if len(text := read_text_start(path, MAX_JSON_CHARACTERS + 1)) > MAX_JSON_CHARACTERS:
         raise DataError(f"{path} is longer than {MAX_JSON_CHARACTERS:,} characters; convert it to JSON Lines")
     number, previous_start = 1, 0
     for start, value in _iterate_json_rows(text, path, options.field):

@@ -3,6 +3,7 @@
 import gzip
 import zlib
 from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -41,17 +42,13 @@ class ReaderOptions:
     is_quoted: bool = True
 
 
-def read_lines(path: Path, max_length: int = MAX_ROW_CHARACTERS) -> Iterator[str]:
-    """Yield the lines of a UTF-8 file, which may be gzipped, with every line ending converted to a newline."""
+@contextmanager
+def open_text(path: Path) -> Iterator[IO[str]]:
+    """Open a UTF-8 file, which may be gzipped. An error in reading it becomes `DataError`."""
     open_file: Callable[..., IO[str]] = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with open_file(path, "rt", encoding="utf-8-sig") as file:
-            for number, line in enumerate(iter(partial(file.readline, max_length + 1), ""), 1):
-                if len(line) > max_length:
-                    raise DataError(f"{path}:{number}: the line is longer than {max_length:,} characters")
-                if number == 1 and "\0" in line:
-                    raise DataError(f"{path}:1: the line contains a NUL character; save the file as UTF-8")
-                yield line
+            yield file
     except UnicodeDecodeError as error:
         context = error.object[max(error.start - 20, 0) : error.end]
         raise DataError(f"{path}: this is not UTF-8 text, at {context!r}; save the file as UTF-8") from error
@@ -59,14 +56,19 @@ def read_lines(path: Path, max_length: int = MAX_ROW_CHARACTERS) -> Iterator[str
         raise DataError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
+def read_lines(path: Path) -> Iterator[str]:
+    with open_text(path) as file:
+        for number, line in enumerate(iter(partial(file.readline, MAX_ROW_CHARACTERS + 1), ""), 1):
+            if len(line) > MAX_ROW_CHARACTERS:
+                raise DataError(f"{path}:{number}: the line is longer than {MAX_ROW_CHARACTERS:,} characters")
+            if number == 1 and "\0" in line:
+                raise DataError(f"{path}:1: the line contains a NUL character; save the file as UTF-8")
+            yield line
+
+
 def read_text_start(path: Path, max_length: int) -> str:
-    """Return the lines of `read_lines` up to the one that exceeds `max_length` characters in total."""
-    lines, length = [], 0
-    for line in read_lines(path, max(max_length, MAX_ROW_CHARACTERS)):
-        lines.append(line)
-        if (length := length + len(line)) > max_length:
-            break
-    return "".join(lines)
+    with open_text(path) as file:
+        return file.read(max_length)
 
 
 def get_format(name: str) -> str:

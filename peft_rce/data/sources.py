@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from datasets import BuilderConfig, Dataset, IterableDataset
 
 logger = logging.getLogger(__name__)
+# A source is read repeatedly.
+_warn_once = cache(logger.warning)
 
 Source = str | os.PathLike[str] | Iterable[Mapping[str, object]]
 RecordFactory = Callable[[], Iterator[Record]]
@@ -38,6 +40,10 @@ READERS = {
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _ARGUMENT_PATH = re.compile(r"\.(tool_calls|function_call|value|content)(\.function)?\.(arguments|parameters|args)\.")
+_NULL_ARGUMENT_WARNING = (
+    "%s: %s is null or absent, which Parquet and Arrow store alike, so all such tool-call arguments are omitted; "
+    "to train null arguments, store the arguments as JSON strings or use JSON Lines"
+)
 _SUFFIXES = (*READERS, ".parquet")
 _UNSUPPORTED_CSV_OPTIONS = {"comment", "doublequote", "escapechar", "nrows", "quotechar", "skipfooter", "usecols"}
 
@@ -88,7 +94,7 @@ def enumerate_records(rows: Iterable[object], label: str) -> Iterator[Record]:
             row = {name: _remove_null_fields(value, features.get(name), name, paths) for name, value in row.items()}
             if not is_reported and (path := next(filter(_ARGUMENT_PATH.search, paths), None)):
                 is_reported = True
-                _report_null_argument(f"{label} {number}", path)
+                _warn_once(_NULL_ARGUMENT_WARNING, f"{label} {number}", path)
         yield Record(f"{label} {number}", row)
 
 
@@ -101,17 +107,6 @@ def _remove_null_fields(value: object, feature: object, path: str, removed_paths
     if isinstance(value, list) and hasattr(feature, "feature"):
         return [_remove_null_fields(item, feature.feature, path, removed_paths) for item in value]
     return value
-
-
-@cache
-def _report_null_argument(origin: str, path: str) -> None:
-    """The cache limits this to one warning, although a source is read repeatedly."""
-    logger.warning(
-        "%s: %s is null or absent, which Parquet and Arrow store alike, so all such tool-call arguments are omitted; "
-        "to train null arguments, store the arguments as JSON strings or use JSON Lines",
-        origin,
-        path,
-    )
 
 
 def _open_file(path: Path, options: ReaderOptions) -> RecordFactory:

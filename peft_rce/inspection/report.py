@@ -9,7 +9,7 @@ from pathlib import Path
 from peft import PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..concepts.library import Concept, Library
+from ..concepts.library import Concept, Event, Library
 from ..concepts.serialization import AdapterError
 from ..data import MAX_LENGTH, Rows, Source, read_rows
 from ..loading import ModelSource
@@ -22,10 +22,22 @@ from ..utils.location import Name
 from ..utils.progress import Progress, ignore_progress
 from ..utils.validation import require_at_least
 from .activity import MAX_TRACED_ROWS, Activity, trace_tasks
-from .history import SizedEvent, find_departed_parents, list_events
 from .overlap import compute_overlaps
 
 Tasks = Mapping[str, Rows | Source]
+
+_SIZE_CHANGES = {"admit": 1, "add": 1, "merge": -1, "prune": -1, "remove": -1}
+
+
+@dataclass(frozen=True)
+class SizedEvent(Event):
+    """An event, with the size of the library just after it."""
+
+    size: int
+
+    @property
+    def size_before(self) -> int:
+        return max(self.size - _SIZE_CHANGES.get(self.kind, 0), 0)
 
 
 @dataclass(frozen=True)
@@ -212,8 +224,8 @@ def describe_facts(library: Library) -> list[FactReport]:
 
 def _describe_concept(library: Library, concept: Concept, overlap: dict[str, float]) -> ConceptReport:
     for metric in ("usage", "gain", "cost"):
-        if not math.isfinite(getattr(concept, metric)):
-            raise AdapterError(f"the {metric} of concept {concept.id} is {getattr(concept, metric)}")
+        if not math.isfinite(value := getattr(concept, metric)):
+            raise AdapterError(f"the {metric} of concept {concept.id} is {value}")
     nearest = max((id for id in overlap if id != concept.id), key=overlap.__getitem__, default=None)
     active_key_count = len(library.get_active_keys(concept))
     copied = {key.name: getattr(concept, key.name) for key in fields(ConceptReport) if hasattr(concept, key.name)}
@@ -236,3 +248,25 @@ def _read_tasks(tasks: Tasks | None, limit: int, max_length: int) -> dict[str, R
             f"`tasks` must map names to data, as in {{'banking': 'banking.jsonl'}}, but got {type(tasks).__name__}"
         )
     return {name: read_rows(source) for name, source in (tasks or {}).items()}
+
+
+def list_events(library: Library) -> list[SizedEvent]:
+    """Return the events in order. Sizes are counted backward, because the oldest events may have been discarded."""
+    events, size = [], len(library)
+    for event in reversed(library.events):
+        events.append(SizedEvent(**vars(event), size=size))
+        size = events[-1].size_before
+    return events[::-1]
+
+
+def find_departed_parents(library: Library) -> dict[str, str]:
+    """Return the reason for the absence of each parent that is not in `library`, by id."""
+    reasons = {
+        event.concept: f"{event.kind}d at step {event.step}: {event.reason}"
+        for event in library.events
+        if event.kind in ("prune", "remove")
+    }
+    reasons |= {id: f"replaced by {concept.id}" for concept in library.concepts for id in concept.replaces}
+    current_ids = set(library.ids)
+    parents = (id for concept in library.concepts for id in concept.parents if id not in current_ids)
+    return {id: reasons.get(id, "not in this library") for id in parents}

@@ -79,8 +79,9 @@ def combine(adapters: Sequence[Name], out: Name, *, max_concepts: int | None = N
     library = library.append_events(*merges)
 
     is_chat = all(location.read_json(RECORD_NAME).get("chat") is True for location in locations)
-    combined = replace(first, config=config, library=library)
-    write_adapter(combined, out, tokenizer_source=locations[0], is_chat=is_chat or None)
+    write_adapter(
+        replace(first, config=config, library=library), out, tokenizer_source=locations[0], is_chat=is_chat or None
+    )
     return library
 
 
@@ -93,14 +94,11 @@ def write_adapter(
     card: Card | None = None,
 ) -> None:
     """Write `saved` atomically to the empty directory `out`, with `card` extended by a description of its library."""
-    tokenizer_files = [
-        path for name in TOKENIZER_FILES if (path := tokenizer_source and tokenizer_source.find_file(name))
-    ]
     card = (card or Card()).describe_libraries({"": saved.library}, saved.config.base_model_name_or_path)
     with stage_files(Path(out).expanduser(), overwrite=False) as directory:
         saved.write_files(directory)
         card.write_file(directory / CARD_NAME)
-        for path in tokenizer_files:
+        for path in filter(None, map(tokenizer_source.find_file, TOKENIZER_FILES) if tokenizer_source else ()):
             shutil.copyfile(path, directory / path.name)
         if is_chat is not None:
             write_chat_flag(directory, is_chat)
