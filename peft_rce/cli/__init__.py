@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Sequence
 from importlib.metadata import version
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperCommand
@@ -15,9 +15,6 @@ from . import benchmark, concepts, crystallize, demo, evaluate, facts, inspect, 
 from .console import escape_line, log_to_stderr, stderr
 from .options import Commands, expand_option_groups
 
-if TYPE_CHECKING:
-    from typer._click import Context
-
 _INPUT_PARAMETERS = {"data", "start_from", "baseline", "negatives", "unanswerable", "drift_text"}
 _INPUT_PARAMETERS |= {"replay", "generic", "into", "on"}
 
@@ -25,7 +22,7 @@ _INPUT_PARAMETERS |= {"replay", "generic", "into", "on"}
 class _SingleInputCommand(TyperCommand):
     """Rejects a repeated input option that takes one value, since the parser would ignore all but the last."""
 
-    def parse_args(self, ctx: "Context", args: list[str]) -> list[str]:
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         _, _, occurrences = self.make_parser(ctx).parse_args(args=list(args))
         for parameter, count in Counter(occurrences).items():
             if count > 1 and not parameter.multiple and parameter.name in _INPUT_PARAMETERS:

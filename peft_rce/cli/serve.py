@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
-_REQUIRED_MODULES = ("fastapi", "httpx2", "llguidance", "openai", "prometheus_client", "uvicorn")
+_REQUIRED_MODULES = ("llguidance", "prometheus_client", "pydantic", "starlette", "uvicorn")
 
 
 def serve_adapters(

@@ -3,15 +3,13 @@
 import torch
 import transformers
 from transformers import AutoConfig, PreTrainedModel
-from transformers.utils import CONFIG_NAME, cached_file
 
 
 def find_checkpoint_names(model: PreTrainedModel) -> dict[str, str]:
     """Return the checkpoint's name for each module of the decoder whose name in `model` differs from it."""
     name = model.name_or_path
     try:
-        path = cached_file(name, CONFIG_NAME, local_files_only=True) if name else None
-        config = AutoConfig.from_pretrained(path, trust_remote_code=False) if path else None
+        config = AutoConfig.from_pretrained(name, local_files_only=True, trust_remote_code=False) if name else None
     except (OSError, ValueError):
         # The model was built from a config, or by code that is not part of transformers.
         return {}

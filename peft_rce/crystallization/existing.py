@@ -10,10 +10,10 @@ from peft import LoraConfig, PeftConfig
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import CONFIG_NAME, AuxiliaryTrainingWrapper
-from peft.utils.other import get_pattern_key
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from ..modeling.upstream import get_pattern_key
 from ..sharing.files import AdapterLocation, raise_as_adapter_error
 from ..tuner.layer import RCELayer
 from ..utils.location import LoadError, Name

@@ -31,4 +31,4 @@ def register_callbacks(trainer_module: ModuleType) -> None:
     from .cards import CardCallback
     from .trainer import EvolutionCallback
 
-    trainer_module.DEFAULT_CALLBACKS.extend([EvolutionCallback, CardCallback])
+    upstream.add_default_callbacks(trainer_module, EvolutionCallback, CardCallback)

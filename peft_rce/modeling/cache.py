@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, CacheLayerMixin, DummyLayer
+from transformers.cache_utils import Cache, CacheLayerMixin
 
 from ..concepts.confirmation import REQUEST_WINDOW, get_recent_ids
 from . import upstream
@@ -12,7 +12,7 @@ from . import upstream
 _MAX_LATEST_TOKENS = 64
 
 
-class RouterStateLayer(DummyLayer):
+class RouterStateLayer(upstream.DummyLayer):
     """Stores the state after every token.
 
     Attributes:

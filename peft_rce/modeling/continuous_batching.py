@@ -1,12 +1,9 @@
-"""The connection to transformers' continuous batching, which `generate_batch` and the server use.
-
-Its internal modules are imported only for type checking, so that training does not depend on their layout.
-"""
+"""The connection to transformers' continuous batching, which `generate_batch` and the server use."""
 
 import uuid
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from transformers import ContinuousBatchingConfig, GenerationConfig, PreTrainedModel
 
@@ -15,10 +12,7 @@ from .generation import can_leave_argmax
 from .paged_state import LibrarySnapshot, PagedStateStore, RequestRouting
 
 if TYPE_CHECKING:
-    from transformers.generation.continuous_batching.continuous_api import (
-        ContinuousBatchingManager,
-        ContinuousBatchProcessor,
-    )
+    from transformers import ContinuousBatchingManager
 
 _GRAPH_OPTIONS = ("use_async_batching", "default_compile_level", "varlen_compile_config", "decode_compile_config")
 
@@ -66,9 +60,9 @@ def _route_requests(manager: "ContinuousBatchingManager", create_snapshot: Calla
             del submitted[request_id]
         return result
 
-    def attach_store(processor: "ContinuousBatchProcessor") -> None:
-        processor.cache.router_states = PagedStateStore(processor, submitted)
-        processor.cache.router_states.is_sampling = can_leave_argmax(vars(manager.generation_config))
+    def attach_store(processor: upstream.BatchProcessor) -> None:
+        is_sampling = can_leave_argmax(vars(manager.generation_config))
+        processor.cache.router_states = PagedStateStore(processor, submitted, is_sampling)
 
     manager.add_request = add_routed_request
     upstream.register_batch_processor_hook(manager, attach_store)
@@ -76,7 +70,7 @@ def _route_requests(manager: "ContinuousBatchingManager", create_snapshot: Calla
 
 def find_paged_store(values: Iterable[object]) -> PagedStateStore | None:
     """Return the store of the paged KV cache among `values`, or None if there is no such cache."""
-    cache = next((value for value in values if type(value).__name__ == "PagedAttentionCache"), None)
+    cache: Any = next(filter(upstream.is_paged_cache, values), None)
     if cache is not None and not hasattr(cache, "router_states"):
         raise RuntimeError(
             "continuous batching cannot route concepts in this manager; create it with "

@@ -3,10 +3,10 @@
 from collections.abc import Collection
 
 from torch import Tensor, distributed
-from transformers.integrations.fsdp import is_fsdp_enabled
 
 from ..concepts.serialization import Fingerprint
 from .decoder import Decoder
+from .upstream import is_fsdp_enabled
 
 _SAMPLE_SIZE = 32
 

@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import PreTrainedModel
-from transformers.loss.loss_utils import ForCausalLMLoss
 
 from ..data import IGNORE_INDEX
 from .context import HeadCall, context
+from .upstream import ForCausalLMLoss
 
 
 def find_labeled_indices(shift_labels: Tensor) -> Tensor:

@@ -3,8 +3,7 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor
 
@@ -12,10 +11,7 @@ from ..concepts.library import Library
 from ..evolution.runner import ForwardFactory
 from ..routing.tokens import find_first_turn
 from .held_routes import HeldRoute
-
-if TYPE_CHECKING:
-    from transformers.generation.continuous_batching.continuous_api import ContinuousBatchProcessor
-    from transformers.generation.continuous_batching.requests import RequestState
+from .upstream import BatchProcessor
 
 _TOKEN_ID_BITS = 23
 _SALT_LENGTH = 4
@@ -112,85 +108,59 @@ class ScheduledSequence(NamedTuple):
 
 
 class PagedStateStore:
-    """Tracks the requests of one `ContinuousBatchProcessor` on the host, so that no index is read from the device."""
+    """Tracks the requests of `processor` on the host, so that no index is read from the device.
 
-    def __init__(self, processor: "ContinuousBatchProcessor", submitted: dict[str, RequestRouting]) -> None:
-        """Wrap the methods of `processor` that start, fork and share sequences.
+    Attributes:
+        is_sampling: Whether the manager's settings can select another token than the most likely.
+    """
 
-        Args:
-            processor: The `ContinuousBatchProcessor`.
-            submitted: By request id, the requests that have not reached the scheduler.
-        """
-        self._batch, self._scheduler, cache = processor.inputs_and_outputs, processor.scheduler, processor.cache
-        self._submitted = submitted
+    def __init__(self, processor: BatchProcessor, submitted: dict[str, RequestRouting], is_sampling: bool) -> None:
+        """`submitted` has, by id, the requests that have not reached the scheduler."""
+        self.processor, self._submitted, self.is_sampling = processor, submitted, is_sampling
         self._requests: dict[str, RequestRouting] = {}
         self._block_states: dict[int, list[Tensor | None]] = {}
-        self._scheduler.add_waiting_request = partial(self._add_request, self._scheduler.add_waiting_request)
-        cache.prepare_fork_request = partial(self._fork_request, cache.prepare_fork_request)
-        self.is_sampling = False
-        """Whether the manager's settings can select another token than the most likely."""
-        self.page_size: int | None = None
-        """None if blocks are not shared by prefix."""
-        if cache.use_prefix_sharing:
-            # Only full attention shares blocks, and it has one allocator.
-            [self._allocator] = cache.cache_allocators.values()
-            self.page_size = self._allocator.tokens_per_page
-            cache.search_prefix_match = partial(self._match_prefix, cache.search_prefix_match)
-            self._allocator.mark_complete_blocks = partial(self._share_blocks, self._allocator.mark_complete_blocks)
+        processor.register_request_hooks(self._add_request, self._fork_request)
+        processor.wrap_prefix_sharing(self._match_prefix, self._share_blocks)
 
     def get_sequences(self) -> list[ScheduledSequence]:
         """Return the sequences of the current batch. Those with which transformers sizes the cache have no library."""
-        active, waiting = self._scheduler.active_requests, self._scheduler.waiting_requests
-        self._requests = {id: routing for id, routing in self._requests.items() if id in active or id in waiting}
+        self._requests = {id: routing for id, routing in self._requests.items() if self.processor.has_request(id)}
         sequences, offset = [], 0
-        for future in self._batch.requests_in_batch:
-            routing = self._requests.get(future.state.request_id) or RequestRouting(LibrarySnapshot())
-            length, token_ids = future.query_length, (future.state.initial_tokens, future.state.generated_tokens)
-            if (position := future.state.position_offset - length) == 0:
+        for request_id, position, length, is_generating, prompt_ids, generated_ids in self.processor.list_scheduled():
+            routing = self._requests.get(request_id) or RequestRouting(LibrarySnapshot())
+            if position == 0:
                 routing.reset_state()
             if length:
-                sequences.append(ScheduledSequence(routing, offset, position, length, future.has_new_token, *token_ids))
+                sequences.append(
+                    ScheduledSequence(routing, offset, position, length, is_generating, prompt_ids, generated_ids)
+                )
             offset += length
         return sequences
 
-    def _add_request(self, add_request: Callable[["RequestState"], None], state: "RequestState") -> None:
-        if (routing := self._submitted.pop(state.request_id, None)) is not None:
-            self._requests[state.request_id] = routing
-            routing.set_prompt(state.initial_tokens)
-        add_request(state)
+    def _add_request(self, request_id: str, prompt_ids: list[int]) -> None:
+        if (routing := self._submitted.pop(request_id, None)) is not None:
+            self._requests[request_id] = routing
+            routing.set_prompt(prompt_ids)
 
-    def _fork_request(
-        self, fork_request: Callable[..., list[str]], source: "RequestState", request_ids: list[str], copies: object
-    ) -> list[str]:
-        routing = self._requests[source.request_id]
+    def _fork_request(self, source_id: str, request_ids: list[str]) -> None:
+        routing = self._requests[source_id]
         for request_id in request_ids:
             self._requests[request_id] = replace(routing, block_states=routing.block_states[:], targets=[])
-        return fork_request(source, request_ids, copies)
 
-    def _match_prefix(
-        self, match_prefix: Callable[[str, list[int]], int], request_id: str, token_ids: list[int]
-    ) -> int:
+    def _match_prefix(self, match_prefix: Callable[..., int], request_id: str, token_ids: list[int]) -> int:
         routing = self._requests[request_id]
         routing.reset_state()
         # A match never includes the last token.
         token_ids = token_ids if routing.shared_length is None else token_ids[: routing.shared_length + 1]
         if length := match_prefix(request_id, _salt_tokens(token_ids, routing.snapshot.version)):
-            routing.block_states = [self._block_states[block] for block in self._allocator.block_table[request_id]]
+            routing.block_states = [self._block_states[block] for block in self.processor.get_blocks(request_id)]
             routing.state = routing.block_states[-1]
         return length
 
-    def _share_blocks(
-        self,
-        mark_complete: Callable[[str, list[int], int], None],
-        request_id: str,
-        token_ids: list[int],
-        block_count: int,
-    ) -> None:
+    def _share_blocks(self, share: Callable[..., None], request_id: str, token_ids: list[int], count: int) -> None:
         routing = self._requests[request_id]
-        mark_complete(
-            request_id, _salt_tokens(token_ids[: routing.shared_length], routing.snapshot.version), block_count
-        )
-        self._block_states.update(zip(self._allocator.block_table[request_id], routing.block_states, strict=False))
+        share(request_id, _salt_tokens(token_ids[: routing.shared_length], routing.snapshot.version), count)
+        self._block_states.update(zip(self.processor.get_blocks(request_id), routing.block_states, strict=False))
 
 
 def _salt_tokens(token_ids: list[int], version: str) -> list[int]:

@@ -5,7 +5,6 @@ from contextlib import contextmanager, nullcontext
 
 from torch import Tensor
 from torch.nn import functional
-from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils import ModelOutput
 
 from ..data import Example
@@ -17,6 +16,7 @@ from .losses import find_labeled_indices, restrict_head
 from .packing import describe_padded, isolates_sequences, pack_sequences
 from .runner import DecoderRunner
 from .shared_prefix import create_prefix_cache, find_shared_prefix
+from .upstream import ForCausalLMLoss
 
 
 class TrainingStep:

@@ -1,13 +1,20 @@
-"""The private names of PEFT, transformers and torch, apart from overridden methods and `serving/upstream.py`."""
+"""The internals of PEFT, transformers and torch, apart from overridden methods and `serving/upstream.py`."""
 
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial, wraps
+from types import ModuleType
+from typing import Any
 
 import torch
 from peft import PeftType
+from peft.utils.other import get_pattern_key as get_pattern_key
 from torch import nn
+from torch.distributed.fsdp import FlatParameter
 from transformers import PreTrainedModel
+from transformers.cache_utils import DummyLayer as DummyLayer
+from transformers.integrations.fsdp import is_fsdp_enabled as is_fsdp_enabled
+from transformers.loss.loss_utils import ForCausalLMLoss as ForCausalLMLoss
 
 REFERENCE_ADAPTER = "ref"
 """TRL's reference policy. It is added under the trained adapter's own config, and filled by copying parameters."""
@@ -41,9 +48,60 @@ def call_after_method(owner: object, name: str, hook: Callable[..., None]) -> No
     wrap_method(owner, name, call_method)
 
 
-def register_batch_processor_hook(manager: object, hook: Callable[..., None]) -> None:
-    """Call `hook(processor)` whenever a `ContinuousBatchingManager` creates its cache and its scheduler."""
-    call_after_method(manager, "_build_cache_and_batch_processor", lambda processor, *_, **__: hook(processor))
+def add_default_callbacks(trainer_module: ModuleType, *callbacks: type) -> None:
+    """Give `callbacks` to every new `Trainer` of `transformers.trainer`."""
+    trainer_module.DEFAULT_CALLBACKS.extend(callbacks)
+
+
+class BatchProcessor:
+    """The requests and the paged KV cache of a `ContinuousBatchProcessor`, whose modules training must not import.
+
+    Attributes:
+        page_size: The number of tokens in a block, or None if blocks are not shared by prefix.
+    """
+
+    def __init__(self, processor: Any) -> None:
+        self._batch, self._scheduler, self.cache = processor.inputs_and_outputs, processor.scheduler, processor.cache
+        self.page_size: int | None = None
+        if self.cache.use_prefix_sharing:
+            # Only full attention shares blocks, and it has one allocator.
+            [self._allocator] = self.cache.cache_allocators.values()
+            self.page_size = self._allocator.tokens_per_page
+
+    def register_request_hooks(
+        self, on_add: Callable[[str, list[int]], None], on_fork: Callable[[str, list[str]], None]
+    ) -> None:
+        """Call `on_add(request_id, prompt_ids)` for a queued request, and `on_fork(source_id, new_ids)` for copies."""
+        call_after_method(self._scheduler, "add_waiting_request", lambda _, r: on_add(r.request_id, r.initial_tokens))
+        call_after_method(self.cache, "prepare_fork_request", lambda _, r, ids, copies: on_fork(r.request_id, ids))
+
+    def wrap_prefix_sharing(self, match_prefix: Callable[..., int], share_blocks: Callable[..., None]) -> None:
+        """Wrap the lookup and the registration of shared blocks, which both begin with a request id and its tokens."""
+        if self.page_size is not None:
+            wrap_method(self.cache, "search_prefix_match", match_prefix)
+            wrap_method(self._allocator, "mark_complete_blocks", share_blocks)
+
+    def has_request(self, request_id: str) -> bool:
+        return request_id in self._scheduler.active_requests or request_id in self._scheduler.waiting_requests
+
+    def get_blocks(self, request_id: str) -> list[int]:
+        return self._allocator.block_table[request_id]
+
+    def list_scheduled(self) -> Iterator[tuple[str, int, int, bool, list[int], list[int]]]:
+        """Yield the id of each request in the batch, and the fields of its `ScheduledSequence` from `position` on."""
+        for request in self._batch.requests_in_batch:
+            state, length = request.state, request.query_length
+            position, token_ids = state.position_offset - length, (state.initial_tokens, state.generated_tokens)
+            yield state.request_id, position, length, request.has_new_token, *token_ids
+
+
+def register_batch_processor_hook(manager: object, hook: Callable[[BatchProcessor], None]) -> None:
+    """Call `hook` whenever a `ContinuousBatchingManager` creates its cache and its scheduler."""
+    call_after_method(manager, "_build_cache_and_batch_processor", lambda new, *_, **__: hook(BatchProcessor(new)))
+
+
+def is_paged_cache(value: object) -> bool:
+    return type(value).__name__ == "PagedAttentionCache"
 
 
 @contextmanager
@@ -80,14 +138,9 @@ def count_forward_hooks(module: nn.Module) -> tuple[int, int]:
     return len(module._forward_pre_hooks), len(module._forward_hooks)
 
 
-def is_data_parallel_replica(module: nn.Module) -> bool:
-    """Return whether `DataParallel` created `module` as a copy."""
-    return vars(module).get("_is_replica", False)
-
-
 def is_flattened_by_fsdp1(weight: object) -> bool:
     """Return whether `weight` is a view of FSDP1's flat parameter, as it is during a forward pass."""
-    return not isinstance(weight, nn.Parameter) and getattr(getattr(weight, "_base", None), "_is_flat_param", False)
+    return not isinstance(weight, nn.Parameter) and isinstance(getattr(weight, "_base", None), FlatParameter)
 
 
 def is_partitioned_by_deepspeed(weight: object) -> bool:

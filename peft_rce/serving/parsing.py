@@ -5,10 +5,8 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from transformers.utils.chat_parsing import ResponseParser
-
 from ..data.messages import REASONING_KEYS
-from .upstream import ResponseTemplate
+from .upstream import ResponseParser, ResponseTemplate
 
 _MAX_TAG_LENGTH = 64
 _DEFUSED_ENDINGS = str.maketrans(">]", "\ufdd0\ufdd1")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Sequence
 import torch
 from llguidance import LLMatcher
 from torch import Tensor
-from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
+from transformers import GenerationConfig, PreTrainedModel
 
 from . import upstream
 from .schemas import ApiRequest
@@ -64,10 +64,7 @@ class Sampler:
         self._banned: Tensor | None = None
         is_adjusted = matcher is not None or request.logit_bias or request.frequency_penalty or request.presence_penalty
         adjustments = [self._apply_request] if is_adjusted else []
-        self._processors = upstream.create_logits_processors(model, config, len(input_ids), adjustments)
-        self.warpers = LogitsProcessorList()
-        while self._processors and type(self._processors[-1]).__name__.endswith("LogitsWarper"):
-            self.warpers.insert(0, self._processors.pop())
+        self._processors, self.warpers = upstream.create_logits_processors(model, config, len(input_ids), adjustments)
         self.warper_key = str([(type(warper), vars(warper)) for warper in self.warpers])
         seed = request.seed
         self.generator = None if seed is None else torch.Generator(model.device).manual_seed(seed + choice_index)

@@ -9,6 +9,7 @@ from transformers import ContinuousBatchingManager, GenerationConfig, LogitsProc
 from transformers.cli.serving.utils import get_response_template as get_response_template
 from transformers.convert_slow_tokenizer import bytes_to_unicode as bytes_to_unicode
 from transformers.generation.continuous_batching.cb_logits_processors import ContinuousBatchingLogitsProcessorList
+from transformers.utils.chat_parsing import ResponseParser as ResponseParser
 from transformers.utils.chat_parsing.response_templates import ResponseTemplate as ResponseTemplate
 from transformers.utils.chat_parsing.response_templates import load_response_template as load_response_template
 
@@ -17,10 +18,14 @@ from ..modeling.upstream import wrap_method
 
 def create_logits_processors(
     model: PreTrainedModel, config: GenerationConfig, prompt_length: int, processors: list[Callable[..., Tensor]]
-) -> LogitsProcessorList:
-    """Return the logits processors of `generate` for `config`, with `processors` before those that sample."""
+) -> tuple[LogitsProcessorList, LogitsProcessorList]:
+    """Return the logits processors of `generate` for `config` with `processors`, and apart from them the warpers."""
     config._eos_token_tensor = torch.tensor(config.eos_token_id, device=model.device)
-    return model._get_logits_processor(config, prompt_length, logits_processor=processors, device=model.device)
+    steps = model._get_logits_processor(config, prompt_length, logits_processor=processors, device=model.device)
+    warpers = LogitsProcessorList()
+    while steps and type(steps[-1]).__name__.endswith("LogitsWarper"):
+        warpers.insert(0, steps.pop())
+    return steps, warpers
 
 
 class _LogitsRecorder:

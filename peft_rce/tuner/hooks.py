@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils.hooks import RemovableHandle
 from transformers import Cache
-from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils import ModelOutput
 
 from ..concepts.forward import LibraryForward, combine_fact_masks
@@ -69,7 +68,7 @@ class ModelHooks:
         ]
         self._module_hooks: dict[int | None, tuple[nn.Module, list[RemovableHandle]]] = {}
         self._update_hooks()
-        replace_loss_function(decoder.model, ForCausalLMLoss, compute_sparse_loss)
+        replace_loss_function(decoder.model, upstream.ForCausalLMLoss, compute_sparse_loss)
         decoder.model.init_continuous_batching = partial(init_continuous_batching, decoder.model, self._create_snapshot)
         decoder.model.generate = partial(generate_replies, decoder.model, self._get_libraries)
 
@@ -78,7 +77,7 @@ class ModelHooks:
         for handle in self._hooks + [handle for _, handles in self._module_hooks.values() for handle in handles]:
             handle.remove()
         self._hooks, self._module_hooks = [], {}
-        replace_loss_function(self.decoder.model, compute_sparse_loss, ForCausalLMLoss)
+        replace_loss_function(self.decoder.model, compute_sparse_loss, upstream.ForCausalLMLoss)
         for name in ("init_continuous_batching", "generate"):
             vars(self.decoder.model).pop(name, None)
 
@@ -165,7 +164,9 @@ class ModelHooks:
             call.is_sampling = store.is_sampling
             # It may run whole prompts outside the paged cache, where paged attention applies no causal mask.
             with upstream.use_plain_attention(self.decoder.model):
-                call.paged_forward = PagedForward(store.get_sequences(), input_ids, store.page_size, self.runner)
+                call.paged_forward = PagedForward(
+                    store.get_sequences(), input_ids, store.processor.page_size, self.runner
+                )
         elif generation and call.auxiliary is None and (replies := generation.get_replies(cache, names)) is not None:
             input_ids = get_tensor(arguments, "input_ids") if outer_inputs[1] is None else outer_inputs[1]
             assert input_ids is not None
@@ -234,7 +235,8 @@ class ModelHooks:
     @torch.compiler.disable
     def _prepare_training(self, name: str, backbone: nn.Module) -> None:
         engine = self.adapters.get_adapter(name).engine
-        check_training_pass(backbone, engine.parameters)
+        # `DataParallel` runs the hooks of the backbone on copies of it.
+        check_training_pass(engine.parameters, is_replica=backbone is not self.decoder.backbone)
         engine.prepare_training(self.runner)
 
     def _enable_encoder(self, name: str, forward: LibraryForward, cache: Cache | None) -> None:

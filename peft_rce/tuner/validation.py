@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 from accelerate import DistributedType, FullyShardedDataParallelPlugin
 from accelerate.state import AcceleratorState, is_initialized
-from torch import nn
 from torch.distributed.tensor import DTensor
 
 from ..evolution.candidate import CandidateParameters
@@ -22,9 +21,9 @@ class SetupError(RuntimeError):
     """RCE cannot train in this setup. The message names an alternative."""
 
 
-def check_training_pass(backbone: nn.Module, parameters: CandidateParameters) -> None:
+def check_training_pass(parameters: CandidateParameters, *, is_replica: bool) -> None:
     """Raise `SetupError` for a setup that is detectable in a forward pass of any training loop."""
-    if upstream.is_data_parallel_replica(backbone):
+    if is_replica:
         raise SetupError(
             f"RCE cannot train under DataParallel, whose replicas would build different libraries; {_ALTERNATIVE}"
         )

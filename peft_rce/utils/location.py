@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Self
 
-from huggingface_hub import _CACHED_NO_EXIST, get_cached_repo_tree, hf_hub_download, try_to_load_from_cache
+from huggingface_hub import get_cached_repo_tree, hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import CachedRepoTreeNotFoundError, LocalEntryNotFoundError, RemoteEntryNotFoundError
 
 Name = str | os.PathLike[str]
@@ -93,7 +93,8 @@ class Location:
 
     def _is_cached_as_missing(self, repo_path: str) -> bool:
         """Return whether an earlier request, or the file list of a snapshot download, shows the file to be absent."""
-        if try_to_load_from_cache(self.name, repo_path, revision=self.revision) is _CACHED_NO_EXIST:
+        # The result is a path, None for an unknown file, or a sentinel for a missing one.
+        if not isinstance(try_to_load_from_cache(self.name, repo_path, revision=self.revision), str | None):
             return True
         try:
             return all(file.path != repo_path for file in get_cached_repo_tree(self.name, revision=self.revision))

@@ -4,6 +4,7 @@ import ast
 import importlib.metadata
 import inspect
 import pickle
+import re
 import sys
 import tomllib
 from contextlib import contextmanager
@@ -22,6 +23,9 @@ from transformers import (
     ContinuousBatchingConfig,
     ContinuousBatchingManager,
     GenerationConfig,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopPLogitsWarper,
     TrainerState,
     TrainingArguments,
     trainer,
@@ -33,6 +37,7 @@ from peft_rce import RCELayer, RCEModel
 from peft_rce.integrations import TESTED_VERSIONS
 from peft_rce.integrations.trainer import EvolutionCallback
 from peft_rce.modeling import upstream
+from peft_rce.serving.upstream import create_logits_processors
 from peft_rce.tuner import adapter as adapter_module
 from peft_rce.tuner.adapter import Adapter
 from tests.compatibility.support import get_library_state, load_adapter
@@ -79,6 +84,16 @@ def test_training_works_when_the_internals_of_serving_have_moved(monkeypatch):
             exec("from transformers.generation.continuous_batching.requests import RequestState", {})
 
     assert accuracy > 0.9
+
+
+def test_only_the_upstream_modules_use_private_names():
+    sources = {path: path.read_text(encoding="utf-8") for path in (ROOT / "peft_rce").rglob("*.py")}
+    others = [source for path, source in sources.items() if path.name != "upstream.py"]
+    defined = re.findall(r"(?:def |class |self\.|^ *)(_[a-z]\w*)", "\n".join(others), re.MULTILINE | re.IGNORECASE)
+    used = re.findall(r"[\w)\]]\.(_[a-z]\w*)", "\n".join(others), re.IGNORECASE)
+    imported = re.findall(r"^ *from \w.*\b(_[a-z]\w*)", "\n".join(others), re.MULTILINE | re.IGNORECASE)
+    named_tuple_methods = {"_asdict", "_fields", "_make", "_replace"}
+    assert {*used, *imported} - {*defined, *named_tuple_methods} == set()
 
 
 def test_the_requirements_are_the_tested_versions():
@@ -176,28 +191,38 @@ def test_continuous_batching_has_the_attributes_that_routing_and_the_server_use(
     manager = create_base_model().init_continuous_batching(GenerationConfig(eos_token_id=-1), config)
     upstream.register_batch_processor_hook(manager, processors.append)
     manager.warmup()
-    manager.add_request([1])
-    [processor] = processors
-    assert processor is manager.batch_processor and type(processor.cache).__name__ == "PagedAttentionCache"
+    manager.add_request([1], "request")
+    [wrapper], processor, added = processors, manager.batch_processor, []
+    assert wrapper.cache is processor.cache and upstream.is_paged_cache(wrapper.cache) and wrapper.page_size == 4
+    wrapper.register_request_hooks(lambda *request: added.append(request), print)
     assert processor.prepare_next_batch()
-    [allocator], [request] = processor.cache.cache_allocators.values(), processor.inputs_and_outputs.requests_in_batch
+    assert added == [("request", [1])] and wrapper.has_request("request") and len(wrapper.get_blocks("request")) == 1
+    assert list(wrapper.list_scheduled()) == [("request", 0, 1, True, [1], [])]
+    [allocator] = processor.cache.cache_allocators.values()
     expected = [
         (manager, "_generation_loop_body input_queue logit_processor model._get_logits_processor"),
         (processor, "fail_all_requests output_router.fail_and_deliver inputs_and_outputs.prepare_batch_update"),
         (processor.scheduler, "active_requests waiting_requests add_waiting_request finish_request block_new_requests"),
         (processor.cache, "prepare_fork_request use_prefix_sharing search_prefix_match max_single_request_tokens"),
-        (allocator, "tokens_per_page mark_complete_blocks block_table"),
-        (request, "query_length has_new_token"),
-        (request.state, "request_id initial_tokens generated_tokens position_offset"),
+        (allocator, "mark_complete_blocks tokens_per_page"),
     ]
     for owner, names in expected:
         assert None not in attrgetter(*names.split())(owner)
 
 
-def test_a_replica_of_data_parallel_is_detected():
-    module = nn.Linear(1, 1)
-    assert upstream.is_data_parallel_replica(module._replicate_for_data_parallel())
-    assert not upstream.is_data_parallel_replica(module)
+def test_the_warpers_are_separated_from_the_processors_that_read_earlier_tokens():
+    config = GenerationConfig(do_sample=True, temperature=0.5, top_p=0.9, repetition_penalty=2.0, eos_token_id=[0])
+    processors, warpers = create_logits_processors(create_base_model(), config, 1, [])
+    assert list(map(type, processors)) == [RepetitionPenaltyLogitsProcessor]
+    assert list(map(type, warpers)) == [TemperatureLogitsWarper, TopPLogitsWarper]
+
+
+def test_paged_attention_is_switched_off_inside_the_block():
+    model = create_base_model()
+    model.set_attn_implementation("paged|sdpa")
+    with upstream.use_plain_attention(model):
+        assert model.config._attn_implementation == "sdpa"
+    assert model.config._attn_implementation == "paged|sdpa"
 
 
 def test_a_view_of_fsdp1s_flat_parameter_is_detected():
