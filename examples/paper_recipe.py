@@ -25,7 +25,7 @@ from paper_training import create_curriculum, train_grpo, train_rce
 from peft_rce.cli.console import show_progress
 from peft_rce.evaluation.benchmarks import BENCHMARKS, Decoding, MissingExtraError, Suite, load_benchmark, run_benchmark
 from peft_rce.evaluation.benchmarks.arc import SHIFTS
-from peft_rce.evaluation.benchmarks.extra import require_extra
+from peft_rce.evaluation.benchmarks.registry import require_extra
 from peft_rce.loading import ModelSource, get_default_device
 from peft_rce.utils.output import require_empty_directory, write_text_atomically
 

@@ -85,6 +85,12 @@ def get_default_device() -> torch.device:
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
+def get_default_dtype(device: torch.device) -> torch.dtype:
+    """Return the dtype in which commands load a model. Scores near a threshold depend on it."""
+    has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bfloat16 else torch.float32
+
+
 def get_context_length(config: PreTrainedConfig) -> int | None:
     """Return the maximum sequence length of a model, or None if its `config` states none."""
     return getattr(config.get_text_config(), "max_position_embeddings", None)
@@ -176,10 +182,9 @@ class ModelSource:
     def load_model(self, *, trainable: bool = False, device: torch.device | None = None) -> PreTrainedModel | PeftModel:
         """Return the model with its adapter and the adapter's embeddings, in evaluation mode, or raise `LoadError`."""
         device = device or get_default_device()
-        has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
         with _wrap_load_errors(f"the model {self.base.name}"):
             model = AutoModelForCausalLM.from_pretrained(
-                self.base.name, revision=self.base.revision, dtype=torch.bfloat16 if has_bfloat16 else torch.float32
+                self.base.name, revision=self.base.revision, dtype=get_default_dtype(device)
             )
         if self.adapter is None:
             return model.to(device).eval()

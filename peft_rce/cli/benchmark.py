@@ -79,7 +79,7 @@ def run_lm_eval(context: Context) -> None:
 
     Every argument goes to lm-eval: --model hf --model_args pretrained=BASE,peft=ADAPTER --tasks NAME
     """
-    from ..evaluation.benchmarks.extra import require_extra
+    from ..evaluation.benchmarks.registry import require_extra
 
     require_extra("this command")
     from lm_eval.__main__ import cli_evaluate

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from ..evaluation.inference import use_evaluation_mode
+from ..evaluation.generation import use_evaluation_mode
 from ..utils.location import Name
 from ..utils.progress import Progress, add_stage_suffix, ignore_progress
 from ..utils.transfer import use_cpu_default

@@ -6,18 +6,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
+import transformers
 from peft import LoraConfig, PeftConfig
 from peft.tuners.lora import LoraLayer
 from peft.tuners.tuners_utils import BaseTunerLayer
 from peft.utils import CONFIG_NAME, AuxiliaryTrainingWrapper
 from torch import Tensor, nn
-from transformers import PreTrainedModel
+from transformers import AutoConfig, PreTrainedModel
 
 from ..modeling.upstream import get_pattern_key
 from ..sharing.files import AdapterLocation, raise_as_adapter_error
 from ..tuner.layer import RCELayer
 from ..utils.location import LoadError, Name
-from .checkpoint_names import find_checkpoint_names
 from .lora import Factors, Lora, add_loras, get_module_shape, unwrap_module
 
 PREFIX = "base_model.model."
@@ -168,3 +168,29 @@ def _is_base_weight(model: nn.Module, key: str, tensor: Tensor) -> bool:
     except AttributeError:
         return False
     return weight.shape == tensor.shape and torch.allclose(weight.float(), tensor.float(), rtol=0.01, atol=1e-6)
+
+
+def find_checkpoint_names(model: PreTrainedModel) -> dict[str, str]:
+    """Return the checkpoint's name for each module whose name differs, because `model` is only its text model."""
+    name = model.name_or_path
+    try:
+        config = AutoConfig.from_pretrained(name, local_files_only=True, trust_remote_code=False) if name else None
+    except (OSError, ValueError):
+        # The model was built from a config, or by code that is not part of transformers.
+        return {}
+    if config is None or not config.architectures or config.get_text_config() is config:
+        return {}
+    architecture = getattr(transformers, config.architectures[0], type(model))
+    if isinstance(model, architecture):
+        return {}
+    with torch.device("meta"):
+        composite = architecture(config)
+    own_prefix, prefix = (_get_decoder_name(candidate) for candidate in (model, composite))
+    return {f"{own_prefix}.{name}": f"{prefix}.{name}" for name, _ in model.get_decoder().named_modules() if name}
+
+
+def _get_decoder_name(model: PreTrainedModel) -> str:
+    decoder = model.get_decoder()
+    # Llama 4's decoder is a causal LM, which has a decoder of its own.
+    decoder = decoder.get_decoder() if isinstance(decoder, PreTrainedModel) else decoder
+    return next(name for name, module in model.named_modules() if module is decoder)

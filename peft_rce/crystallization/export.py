@@ -18,8 +18,7 @@ from ..concepts.library import Event, Library
 from ..sharing.files import save_weights
 from ..sharing.staging import stage_files
 from ..tuner.model import concepts_of, find_layer
-from .checkpoint_names import find_checkpoint_names
-from .existing import CONCEPTS_KEY, PREFIX, check_compatibility
+from .existing import CONCEPTS_KEY, PREFIX, check_compatibility, find_checkpoint_names
 from .lora import Lora, get_max_rank, unwrap_module
 from .report import CrystalReport
 

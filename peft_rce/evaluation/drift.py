@@ -13,7 +13,7 @@ from ..loading import get_context_length
 from ..utils.location import Name
 from ..utils.progress import Progress, ignore_progress
 from ..utils.validation import require_at_least
-from .inference import use_evaluation_mode
+from .generation import use_evaluation_mode
 
 DRIFT_TOKENS = 4096
 WINDOW_LENGTH = 256

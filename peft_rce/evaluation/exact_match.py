@@ -18,8 +18,7 @@ from ..loading import get_context_length
 from ..utils.batching import batch_by_length
 from ..utils.progress import Progress, ignore_progress
 from ..utils.validation import require_at_least
-from .generation import decode_continuation, generate_greedy, get_stop_token_ids
-from .inference import use_evaluation_mode
+from .generation import decode_continuation, generate_greedy, get_stop_token_ids, use_evaluation_mode
 
 EXTRA_TOKENS = 16
 """The number of tokens beyond the length of the target for which a wrong prediction is decoded."""

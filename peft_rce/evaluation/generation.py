@@ -1,7 +1,9 @@
-"""Text generation and its stop tokens."""
+"""Text generation and its stop tokens. It leaves the state of a model unchanged."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 
+import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ..data import DataError, Turns, encode_prompt
@@ -11,7 +13,25 @@ from ..data.templates import get_chat_template
 from ..evolution.runner import pad_sequences
 from ..loading import get_context_length
 from ..utils.validation import require_at_least
-from .inference import use_evaluation_mode
+
+
+@contextmanager
+def use_evaluation_mode(model: torch.nn.Module) -> Iterator[None]:
+    """Run `model` in evaluation mode without gradients.
+
+    On exit, each module's `training` flag is restored, and also each `requires_grad`, which `disable_adapter` changes.
+    """
+    modes = [(module, module.training) for module in model.modules()]
+    flags = [(parameter, parameter.requires_grad) for parameter in model.parameters()]
+    model.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training
+        for parameter, requires_grad in flags:
+            parameter.requires_grad_(requires_grad)
 
 
 def get_stop_token_ids(model: PreTrainedModel, tokenizer: PreTrainedTokenizerBase, *, chat: bool) -> set[int]:

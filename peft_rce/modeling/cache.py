@@ -91,13 +91,7 @@ def _get_state_layer(cache: Cache) -> RouterStateLayer | None:
 def get_state(cache: Cache | None, adapter_name: str, version: tuple[str, ...]) -> Tensor | None:
     """Return the router's state (b, c) after the tokens in `cache`, or None if it has none.
 
-    Args:
-        cache: The KV cache of the current forward pass.
-        adapter_name: The adapter whose state is read.
-        version: The adapter's current `Library.version`.
-
-    Raises:
-        ValueError: If the cache was filled with another library, or without the adapter.
+    Raise `ValueError` unless the adapter filled the cache with the library whose `Library.version` is `version`.
     """
     if cache is None:
         return None

@@ -193,13 +193,9 @@ def get_shift_labels(arguments: Mapping[str, object]) -> Tensor | None:
 def parse_inputs(
     arguments: Mapping[str, object], cache: Cache | None, shift_labels: Tensor | None, outer_ids: Tensor | None
 ) -> TokenBatch | None:
-    """Return the tokens of a call of the backbone, or None if it has no input, which the model itself rejects.
+    """Return the tokens in the backbone's `arguments`, or None if there are none, which the model itself rejects.
 
-    Args:
-        arguments: The backbone's arguments by name.
-        cache: The KV cache among them.
-        shift_labels: The labels that the outer model received.
-        outer_ids: The ids that the outer model received. A multimodal model passes only their embeddings on.
+    `shift_labels` and `outer_ids` are those of the outer model, which passes only embeddings on if it is multimodal.
     """
     input_ids = get_tensor(arguments, "input_ids")
     if (inputs := input_ids if input_ids is not None else get_tensor(arguments, "inputs_embeds")) is None:

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import takewhile
@@ -86,10 +86,6 @@ class Decoder:
         """Return the parameters that determine the input of decoder layer `layer`."""
         embeddings = takewhile(lambda child: child is not self.layers, self.backbone.children())
         return (parameter for module in (*embeddings, *self.layers[:layer]) for parameter in module.parameters())
-
-    def replace_forwards(self, forwards: Mapping[int, Callable[..., object]]) -> AbstractContextManager[None]:
-        """Replace the `forward` of decoder layers, by index, inside the block. Their hooks still run."""
-        return replace_module_forwards({self.layers[index]: forward for index, forward in forwards.items()})
 
 
 def find_config_limitation(config: PreTrainedConfig) -> str | None:

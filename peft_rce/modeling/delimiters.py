@@ -16,29 +16,9 @@ _CONTENTS = ("Alpha beta", "7 is odd?", "zebra.")
 _SYSTEM, _USER, _ASSISTANT = map(create_message, ("system", "user", "assistant"), ("Be brief", "Hi you", "Hello!"))
 
 
-def find_turn_format(tokenizer: PreTrainedTokenizerBase) -> TurnFormat | None:
-    """Return the delimiters of a user turn, or None if the chat template does not mark where completions start.
-
-    A generation prompt can continue after `reply_start`, for example with a reasoning block that earlier turns lack.
-    """
-    return _get_probe(get_chat_template(tokenizer), tokenizer).turn_format
-
-
-def find_tool_format(tokenizer: PreTrainedTokenizerBase) -> TurnFormat | None:
-    """Return the delimiters of a tool result, or None if the template omits it or a user turn's are all that it has.
-
-    `user_start` is empty if no tokens identify the start of a result.
-    """
-    return _get_probe(get_chat_template(tokenizer), tokenizer).tool_format
-
-
-def find_system_separator(tokenizer: PreTrainedTokenizerBase) -> tuple[int, ...]:
-    """Return the tokens that end the system prompt in a template that writes it inside a user turn.
-
-    The result is empty if the system prompt has its own turn, or if the whole separator can merge with adjacent text.
-    A separator such as a blank line can also occur inside the system prompt and inside the user's text.
-    """
-    return _get_probe(get_chat_template(tokenizer), tokenizer).system_separator
+def probe_template(tokenizer: PreTrainedTokenizerBase) -> "TemplateProbe":
+    """Return the delimiters of the chat template of `tokenizer`, each of which is found when it is first read."""
+    return _get_probe(get_chat_template(tokenizer), tokenizer)
 
 
 def _find_common_prefix(sequences: Iterable[Sequence[int]]) -> tuple[int, ...]:
@@ -61,13 +41,17 @@ def _create_tool_exchange(name: str, arguments: dict[str, str]) -> tuple[list[Me
     return history, {"role": "tool", "tool_call_id": call["id"], "name": name}
 
 
-class _TemplateProbe:
+class TemplateProbe:
     def __init__(self, template: ChatTemplate, tokenizer: PreTrainedTokenizerBase) -> None:
         self._template, self._tokenizer = template, tokenizer
         self._added_ids = set(tokenizer.added_tokens_decoder)
 
     @cached_property
     def turn_format(self) -> TurnFormat | None:
+        """The delimiters of a user turn, or None if the template does not mark where completions start.
+
+        A generation prompt can continue after `reply_start`, as with a reasoning block that earlier turns lack.
+        """
         if not (reply_start := self._find_reply_start([], _USER)):
             return None
         # A first turn can have a system prompt between its opening and its content, which a later turn does not.
@@ -80,6 +64,7 @@ class _TemplateProbe:
 
     @cached_property
     def tool_format(self) -> TurnFormat | None:
+        """The delimiters of a tool result, or None if it has none of its own. `user_start` can be empty."""
         exchanges = [_create_tool_exchange("get_alpha", {"key": "value"}), _create_tool_exchange("find_item7", {})]
         reply_start = _find_common_suffix(self._find_reply_start(*exchange) for exchange in exchanges)
         if self.turn_format is None or not reply_start:
@@ -98,6 +83,10 @@ class _TemplateProbe:
 
     @cached_property
     def system_separator(self) -> tuple[int, ...]:
+        """The tokens that end a system prompt inside a user turn, unless all of them can merge with adjacent text.
+
+        A separator such as a blank line can also occur inside the system prompt and inside the user's text.
+        """
         openings = [self._find_opening([_SYSTEM | {"content": content}], _USER) for content in _CONTENTS]
         user_start = () if self.turn_format is None else self.turn_format.user_start
         before, after = _find_common_prefix(openings), _find_common_suffix(openings)
@@ -128,4 +117,4 @@ class _TemplateProbe:
         return _find_common_prefix(_find_common_suffix(ids) for ids in variants if ids)[-MAX_DELIMITER_LENGTH:]
 
 
-_get_probe = lru_cache(maxsize=16)(_TemplateProbe)
+_get_probe = lru_cache(maxsize=16)(TemplateProbe)

@@ -12,12 +12,7 @@ _SAMPLE_SIZE = 32
 
 
 def compute_fingerprint(decoder: Decoder, adapter_names: Collection[str]) -> Fingerprint:
-    """Return samples of the embeddings and of three layers, without quantized and offloaded weights.
-
-    Args:
-        decoder: The base model.
-        adapter_names: The adapters that it already contains, whose weights are skipped.
-    """
+    """Return samples of the embeddings and of three layers, except for quantized, offloaded and adapter weights."""
     if is_fsdp_enabled() and distributed.get_rank() > 0:
         # When FSDP saves memory in loading, only the first rank has the weights yet.
         return {}

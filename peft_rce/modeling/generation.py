@@ -1,7 +1,7 @@
 """`generate`, in which the prompt decides the route: generated tokens keep it, and start no other."""
 
-from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,33 +23,50 @@ def can_leave_argmax(settings: Mapping[str, object]) -> bool:
     return any(settings.get(name) not in (None, value) for name, value in _NEUTRAL_VALUES.items())
 
 
+class _GenerateCall(NamedTuple):
+    """The arguments of `generate`. `settings` include those of its configs, and `length` is that of the prompt."""
+
+    settings: dict[str, object]
+    input_ids: Tensor | None
+    length: int
+    cache: Cache | None
+
+    @classmethod
+    def from_arguments(
+        cls, model: PreTrainedModel, args: Sequence[object], kwargs: Mapping[str, object]
+    ) -> "_GenerateCall":
+        configs = [v for v in (*args, *kwargs.values(), model.generation_config) if isinstance(v, GenerationConfig)]
+        sources = reversed([kwargs, *map(vars, configs)])
+        settings = {name: value for source in sources for name, value in source.items() if value is not None}
+        ids = [x for x in (*args[:1], kwargs.get("inputs"), kwargs.get("input_ids")) if isinstance(x, Tensor)]
+        inputs = (*ids, kwargs.get("inputs_embeds"), kwargs.get("attention_mask"))
+        length = max((x.shape[1] for x in inputs if isinstance(x, Tensor) and x.ndim > 1), default=1)
+        return cls(settings, next(iter(ids), None), length, find_cache(kwargs.values()))
+
+    def create_generation(self) -> Generation:
+        settings, _, length, cache = self
+        pass_count = 1
+        if isinstance(chunk_size := settings.get("prefill_chunk_size"), int) and chunk_size > 0:
+            pass_count = -(-(length - (0 if cache is None else int(count_cached_tokens(cache)))) // chunk_size)
+        has_assistant = any(settings.get(name, False) is not False for name in _ASSISTANTS)
+        prompt_length = length if has_assistant or settings.get("use_cache") is False else None
+        is_shared = cache is not None or settings.get("num_beams", 1) != 1 or settings.get("return_dict_in_generate")
+        is_private = not (is_shared or settings.get("custom_generate"))
+        return Generation(can_leave_argmax(settings), prompt_length, pass_count, is_private)
+
+
 def generate_replies(
     model: PreTrainedModel, get_libraries: Callable[[], list[Library]], *args: object, **kwargs: object
 ) -> object:
     """Call the `generate` of `model`, to which the libraries from `get_libraries` apply."""
-    configs = [v for v in (*args, *kwargs.values(), model.generation_config) if isinstance(v, GenerationConfig)]
-    sources = (kwargs, *map(vars, configs))
-    settings = ChainMap(*({name: value for name, value in source.items() if value is not None} for source in sources))
-    inputs = [*args[:1], *map(kwargs.get, ("inputs", "input_ids", "inputs_embeds", "attention_mask"))]
-    length = max((tensor.shape[1] for tensor in inputs if isinstance(tensor, Tensor) and tensor.ndim > 1), default=1)
-    cache, chunk_size = find_cache(kwargs.values()), settings.get("prefill_chunk_size")
+    call = _GenerateCall.from_arguments(model, args, kwargs)
     if editors := [library for library in get_libraries() if library.edits_prompts]:
         # A turn is edited only as a whole.
-        if chunk_size is not None:
-            kwargs["prefill_chunk_size"] = chunk_size = None
-        input_ids = next((tensor for tensor in inputs[:-2] if isinstance(tensor, Tensor)), None)
-        if cache is not None and input_ids is not None and input_ids.shape[1] == length:
-            _crop_open_turn(cache, editors, input_ids, get_tensor(kwargs, "attention_mask"))
-    new_length = length - (0 if cache is None or not chunk_size else int(count_cached_tokens(cache)))
-    is_mixed = settings.get("use_cache") is False or any(settings.get(name, False) is not False for name in _ASSISTANTS)
-    is_shared = cache is not None or settings.get("num_beams", 1) != 1 or settings.get("return_dict_in_generate")
-    generation = Generation(
-        can_leave_argmax(settings),
-        length if is_mixed else None,
-        -(-new_length // chunk_size) if isinstance(chunk_size, int) and chunk_size > 0 else 1,
-        not (is_shared or settings.get("custom_generate")),
-    )
-    previous, context.generation = context.generation, generation
+        if call.settings.pop("prefill_chunk_size", None) is not None:
+            kwargs["prefill_chunk_size"] = None
+        if call.cache is not None and call.input_ids is not None and call.input_ids.shape[1] == call.length:
+            _crop_open_turn(call.cache, editors, call.input_ids, get_tensor(kwargs, "attention_mask"))
+    previous, context.generation = context.generation, call.create_generation()
     try:
         return type(model).generate(model, *args, **kwargs)
     finally:

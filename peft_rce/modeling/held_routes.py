@@ -65,12 +65,8 @@ def _get_layer_edits(library: Library, target: int, device: torch.device) -> lis
 class HeldEdits:
     """The edits of some tokens of a flat batch. The number of operations does not grow with that of the libraries.
 
-    Args:
-        tokens: For each token, its index in the batch, its library, its target and the weight of a concept.
-        device: The device of the batch.
-
-    Attributes:
-        fact_indices: The tokens to which a fact applies.
+    Each of `tokens` is an index in the batch, a library, a target and the weight of a concept. `fact_indices` are
+    those to which a fact applies.
     """
 
     def __init__(self, tokens: Iterable[tuple[int, Library, int, float]], device: torch.device) -> None:

@@ -142,11 +142,7 @@ class _FlatForward(LibraryForward):
 class PagedForward:
     """The counterpart of `LibraryForward` for a flat batch. A batch of decoded tokens reads nothing from the device.
 
-    Args:
-        sequences: The requests in the batch, in order.
-        input_ids: (1, tokens).
-        page_size: The number of tokens in a shareable block of the KV cache, or None if blocks are not shared.
-        runner: The model, whose sentence encoder only the tokens of prompts use.
+    `input_ids` is (1, tokens), and `page_size` is that of `BatchProcessor`.
     """
 
     def __init__(
@@ -247,7 +243,9 @@ def _hold_routes(prompts: Sequence[tuple[ScheduledSequence, LibraryForward]]) ->
     """Read the routes with which `prompts` end, in one transfer."""
     if not prompts:
         return
-    routes = read_routes(torch.stack([_get_state(sequence)[-HOLD_STATE_SIZE:] for sequence, _ in prompts]))
+    # Each has one library, and that has keys.
+    states = [state for sequence, _ in prompts for state in sequence.routing.state or () if state is not None]
+    routes = read_routes(torch.stack([state[-HOLD_STATE_SIZE:] for state in states]))
     for (sequence, forward), (target, remaining) in zip(prompts, routes, strict=True):
         routing, library, start = sequence.routing, forward.library, len(sequence.prompt_ids)
         routing.shared_length = start if routing.shared_length is None else routing.shared_length
@@ -257,10 +255,3 @@ def _hold_routes(prompts: Sequence[tuple[ScheduledSequence, LibraryForward]]) ->
             state = forward.label_state.flatten(0, 1)[last]
             deltas = compute_label_deltas(library, forward.targets.flatten()[last], state)[0]
             routing.held.label_deltas = dict(enumerate(deltas, start - 1))
-
-
-def _get_state(sequence: ScheduledSequence) -> Tensor:
-    """Return the state (c,) of the only library of `sequence`, which has keys."""
-    [state] = sequence.routing.state or [None]
-    assert state is not None
-    return state

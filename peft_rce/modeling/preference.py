@@ -18,15 +18,7 @@ def add_discriminative_loss(
 ) -> ModelOutput:
     """Add the term of Eq. 10 to `output.loss`, normalized like that loss so that accumulation does not change it.
 
-    Args:
-        model: The causal language model.
-        output: Its output for `inputs`, which is modified and returned.
-        inputs: The model's arguments for the preferred completions.
-        rejected: The model's arguments for the rejected completions, without `REJECTED_PREFIX`.
-        weight: `RCEConfig.discriminative_weight`.
-
-    Raises:
-        ValueError: If either set of labels or the logits are missing.
+    `output` is that of `model` for `inputs`. The names in `rejected` lack `REJECTED_PREFIX`.
     """
     if not weight or not torch.is_grad_enabled():
         return output

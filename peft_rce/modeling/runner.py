@@ -23,7 +23,7 @@ from ..utils.distributed import gather_full_tensor, gather_rows
 from ..utils.transfer import upload_tensor
 from .context import AuxiliaryForward, SharedPrefixCache, StopForward, run_auxiliary
 from .decoder import Decoder
-from .delimiters import find_system_separator, find_tool_format, find_turn_format
+from .delimiters import probe_template
 from .encoder import VIEW_COUNT, find_encoder, load_encoder, select_encoder_name, split_views
 from .logit_transform import measure_logit_transform
 from .skipping import skip_lower_layers
@@ -113,8 +113,8 @@ class DecoderRunner:
         tokenizer, configured = self.tokenizer, getattr(self.decoder.config, "eos_token_id", None)
         stop_ids = list(configured) if isinstance(configured, list | tuple) else [configured]
         formats = []
-        if tokenizer is not None and (turn_format := find_turn_format(tokenizer)) is not None:
-            formats = [turn_format._replace(system_end=find_system_separator(tokenizer)), find_tool_format(tokenizer)]
+        if tokenizer is not None and (probe := probe_template(tokenizer)).turn_format is not None:
+            formats = [probe.turn_format._replace(system_end=probe.system_separator), probe.tool_format]
         stop_ids += [] if tokenizer is None else [tokenizer.eos_token_id]
         return tuple(filter(None, formats)), tuple(id for id in stop_ids if id is not None and id >= 0)
 

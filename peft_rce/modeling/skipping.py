@@ -8,7 +8,7 @@ from functools import partial
 from torch import Tensor
 
 from .context import context
-from .decoder import Decoder
+from .decoder import Decoder, replace_module_forwards
 
 
 def skip_lower_layers(decoder: Decoder, cached_hidden_states: Mapping[int, Tensor]) -> AbstractContextManager[None]:
@@ -21,5 +21,5 @@ def skip_lower_layers(decoder: Decoder, cached_hidden_states: Mapping[int, Tenso
         hidden_states = args[0] if args else kwargs["hidden_states"]
         return cached_hidden_states.get(next_layer, hidden_states).to(hidden_states)
 
-    layers = range(max(cached_hidden_states, default=0))
-    return decoder.replace_forwards({i: partial(skip_layer, decoder.layers[i].forward, i + 1) for i in layers})
+    layers = enumerate(decoder.layers[: max(cached_hidden_states, default=0)], 1)
+    return replace_module_forwards({layer: partial(skip_layer, layer.forward, index) for index, layer in layers})

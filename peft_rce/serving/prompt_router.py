@@ -8,7 +8,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from ..concepts.confirmation import Confirmation
 from ..concepts.forward import LibraryForward
-from ..loading import get_default_device
+from ..loading import get_default_device, get_default_dtype
 from ..modeling.decoder import Decoder
 from ..modeling.runner import DecoderRunner
 from ..routing.tokens import TokenBatch
@@ -23,6 +23,7 @@ def load_lower_layers(base: Location, layer_count: int) -> DecoderRunner:
     with torch.device("meta"):
         meta_model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(base.name, revision=base.revision))
     decoder, device = Decoder.from_model(meta_model), get_default_device()
+    dtype = get_default_dtype(device)
     device_map: dict[str, torch.device | str] = {}
     path = decoder.layers_name.split(".")
     for depth in range(len(path) + 1):
@@ -37,9 +38,6 @@ def load_lower_layers(base: Location, layer_count: int) -> DecoderRunner:
         device_map |= {f"{prefix}.{name}".lstrip("."): device for name, _ in members}
     # An offloaded layer is read from the checkpoint when it runs, and these never run.
     device_map |= {f"{decoder.layers_name}.{index}": "disk" for index in range(layer_count, len(decoder.layers))}
-    # Scores near a threshold depend on the dtype, so it is that of `ModelSource.load_model`.
-    has_bfloat16 = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-    dtype = torch.bfloat16 if has_bfloat16 else torch.float32
     with tempfile.TemporaryDirectory() as directory:
         model = AutoModelForCausalLM.from_pretrained(
             base.name, revision=base.revision, dtype=dtype, device_map=device_map, offload_folder=directory

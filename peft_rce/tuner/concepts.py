@@ -26,10 +26,6 @@ class Concepts:
     """The concepts of one adapter, as a collection that is indexed by id or name.
 
     Get it from `model.concepts` or `concepts_of`. A change to the library ends the training of the candidate.
-
-    Args:
-        adapter: The adapter that has the library.
-        runner: The model that it is loaded in.
     """
 
     def __init__(self, adapter: Adapter, runner: DecoderRunner) -> None:

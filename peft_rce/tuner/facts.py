@@ -34,10 +34,6 @@ class Facts:
     """The facts of one adapter, oldest first, as a collection that is indexed by id.
 
     Get it from `model.facts` or `facts_of`. A change to the facts ends the training of the candidate.
-
-    Args:
-        adapter: The adapter that has the facts.
-        runner: The model that it is loaded in.
     """
 
     def __init__(self, adapter: Adapter, runner: DecoderRunner) -> None:

@@ -20,13 +20,12 @@ def create_snapshot(adapters: Iterable[Adapter]) -> LibrarySnapshot:
     entries = [(adapter.engine.parameters, adapter.engine.library, dict(adapter.scalings)) for adapter in adapters]
     entries = [entry for entry in entries if entry[1].version]
     # Concepts with equal ids can differ in their keys, so a version identifies the library object.
-    versions = [(_get_identity(library), scalings, own.config.strictness) for own, library, scalings in entries]
+    versions = [
+        (library.cache.setdefault("identity", uuid.uuid4().hex), scalings, parameters.config.strictness)
+        for parameters, library, scalings in entries
+    ]
     editors = tuple(library for _, library, _ in entries if library.edits_prompts)
     return LibrarySnapshot(repr(versions), tuple(partial(_create_forward, *entry) for entry in entries), editors)
-
-
-def _get_identity(library: Library) -> object:
-    return library.cache.setdefault("identity", uuid.uuid4().hex)
 
 
 def apply_scalings(forward: LibraryForward, scalings: Mapping[str, float]) -> LibraryForward:

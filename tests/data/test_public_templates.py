@@ -9,7 +9,7 @@ import pytest
 from peft_rce.data import IGNORE_INDEX, DataError, encode_prompt, encode_rows
 from peft_rce.data.messages import create_message
 from peft_rce.data.templates import get_chat_template
-from peft_rce.modeling.delimiters import find_system_separator, find_tool_format, find_turn_format
+from peft_rce.modeling.delimiters import probe_template
 from tests.tiny import create_tiny_tokenizer
 
 # TRL's variants for training differ only in their markup.
@@ -79,7 +79,7 @@ def test_every_input_is_rendered_or_named_in_an_error(tokenizer):
 
 
 def test_delimiters_enclose_every_user_turn(tokenizer):
-    user_start, reply_start, *_ = find_turn_format(tokenizer)
+    user_start, reply_start, *_ = probe_template(tokenizer).turn_format
     ids = encode_prompt([USER, ASSISTANT, NEXT_USER], tokenizer)
     _, first_turn, second_turn = split_text(ids, user_start, tokenizer)
     assert first_turn.startswith(USER["content"]) and second_turn.startswith(NEXT_USER["content"])
@@ -93,9 +93,9 @@ def test_system_prompt_precedes_the_user_turn_or_the_separator(tokenizer, name):
     except DataError:
         return
     assert encode_prompt([SYSTEM | {"role": "developer"}, USER], tokenizer)
-    separator = find_system_separator(tokenizer)
+    separator = probe_template(tokenizer).system_separator
     assert separator or name not in MERGED_SYSTEM_TEMPLATES
-    before, after = split_text(ids, separator or find_turn_format(tokenizer).user_start, tokenizer)
+    before, after = split_text(ids, separator or probe_template(tokenizer).turn_format.user_start, tokenizer)
     assert SYSTEM["content"] in before and after.startswith(USER["content"])
 
 
@@ -104,8 +104,8 @@ def test_reply_start_follows_a_tool_result(tokenizer):
         ids = encode_prompt([USER, CALL, RESULT], tokenizer)
     except DataError:
         return
-    tool_format = find_tool_format(tokenizer)
-    reply_start = (tool_format or find_turn_format(tokenizer)).reply_start
+    tool_format = probe_template(tokenizer).tool_format
+    reply_start = (tool_format or probe_template(tokenizer).turn_format).reply_start
     assert RESULT["content"] in split_text(ids, reply_start, tokenizer)[-2]
     if tool_format and tool_format.user_start:
         last_turn = split_text(ids, tool_format.user_start, tokenizer)[-1]
@@ -121,5 +121,5 @@ def test_system_block_inside_the_first_user_turn(default):
         "{{ '<<SYS>>\\n' + system + '\\n<</SYS>>\\n\\n' if loop.first and system }}{{ message.content }} [/INST]"
         "{% else %} {{ message.content }} </s>{% endif %}{% endfor %}"
     )
-    assert "[INST]" in tokenizer.decode(find_turn_format(tokenizer).user_start)
-    assert tokenizer.decode(find_system_separator(tokenizer)) == "</SYS>>\n\n"[-8:]
+    assert "[INST]" in tokenizer.decode(probe_template(tokenizer).turn_format.user_start)
+    assert tokenizer.decode(probe_template(tokenizer).system_separator) == "</SYS>>\n\n"[-8:]

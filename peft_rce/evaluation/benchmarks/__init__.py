@@ -5,9 +5,8 @@ scores = run_benchmark(model, tokenizer, suite, Decoding(samples=16))
 """
 
 from .decoding import Decoding
-from .extra import MissingExtraError
 from .problems import Problem, Suite
-from .registry import BENCHMARKS, load_benchmark
+from .registry import BENCHMARKS, MissingExtraError, load_benchmark
 from .scoring import BenchmarkScores, ProblemResult, run_benchmark
 
 __all__ = [

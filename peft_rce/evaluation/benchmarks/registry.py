@@ -3,13 +3,28 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib.util import find_spec
 
 from ...data import DataError
 from ...utils.location import Name
 from ...utils.validation import require_at_least
 from . import arc, bbh, gpqa, hle, mathematics, scan
-from .extra import require_extra
 from .problems import LoadOptions, Suite
+
+_EXTRA_MODULES = {"lm_eval": "lm-eval", "math_verify": "math-verify"}
+
+
+class MissingExtraError(RuntimeError):
+    """The extra `eval` is not installed."""
+
+
+def require_extra(purpose: str) -> None:
+    """Raise `MissingExtraError`, which names `purpose`, unless the extra `eval` is installed."""
+    missing = [package for module, package in _EXTRA_MODULES.items() if find_spec(module) is None]
+    if missing:
+        raise MissingExtraError(
+            f"{purpose} needs {' and '.join(missing)}: in peft_rce's directory, run pip install '.[eval]'"
+        )
 
 
 @dataclass(frozen=True)

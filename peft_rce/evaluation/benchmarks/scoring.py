@@ -11,7 +11,7 @@ from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from ...data import ReasonCounter
 from ...utils.progress import Progress, ignore_progress
-from ..inference import use_evaluation_mode
+from ..generation import use_evaluation_mode
 from .decoding import Completion, CompletionGenerator, Decoding
 from .problems import Problem, Question, Suite
 
