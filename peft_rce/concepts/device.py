@@ -9,16 +9,16 @@ from torch import Tensor
 from torch.nn import functional
 
 from ..routing.classifier import ClassifierTable
-from ..routing.format_1 import Discriminant, LinearProbes, Prototypes
 from ..routing.keys import RoutingKeys, Trigger
 from ..routing.moments import pool_scatters
 from ..routing.router import Router
 from ..routing.space import Pooler
 from ..routing.table import KeyTable
-from ..routing.tournament import Stage, Tournament, compute_mean_direction
+from ..routing.tournament import Stage, Tournament
 from ..utils.transfer import use_cpu_default
+from . import format_1
 from .edit import Edit
-from .library import FACTS, Concept, KeyGate, Library
+from .library import FACTS, KeyGate, Library
 
 MAX_SCATTER_WEIGHT = 512
 
@@ -34,84 +34,67 @@ def use_plain_tensors(device: torch.device) -> AbstractContextManager[object]:
     return stack
 
 
-def _get_cached[Value](library: Library, name: str, device: torch.device, create: Callable[[], Value]) -> Value:
-    if (name, device) not in library.cache:
-        with use_plain_tensors(device):
-            library.cache[name, device] = create()
-    return cast(Value, library.cache[name, device])
+def _cache_in_library[*Args, Value](create: Callable[[Library, *Args], Value]) -> Callable[[Library, *Args], Value]:
+    """Return `create`, which then runs once for each library and arguments. The last argument is a device."""
+    name = create.__name__
+
+    def get_value(library: Library, *args: *Args) -> Value:
+        if (key := (name, *args)) not in library.cache:
+            with use_plain_tensors(cast(torch.device, key[-1])):
+                library.cache[key] = create(library, *args)
+        return cast(Value, library.cache[key])
+
+    return get_value
 
 
+get_discriminant = _cache_in_library(format_1.create_discriminant)
+
+
+@_cache_in_library
 def get_pooler(library: Library, device: torch.device) -> Pooler:
-    space = library.space
-    assert space is not None
-    return _get_cached(library, "pooler", device, lambda: space.create_pooler(device))
+    assert library.space is not None
+    return library.space.create_pooler(device)
 
 
-def get_router(library: Library, device: torch.device) -> Router | None:
-    """Return the router, or None if the library has no active key."""
-    return _get_cached(library, "router", device, lambda: _create_router(library, device))
-
-
+@_cache_in_library
 def get_view_indices(library: Library, device: torch.device) -> Tensor:
     """Return the indices of the concepts that a view gate weights."""
     indices = [index for index, concept in enumerate(library.concepts) if not concept.key_count]
-    return _get_cached(library, "view indices", device, lambda: torch.tensor(indices, dtype=torch.long, device=device))
+    return torch.tensor(indices, dtype=torch.long, device=device)
 
 
-def get_discriminant(library: Library, top_k: int, device: torch.device) -> Discriminant | None:
-    """Return the gate of the format-1 concepts, or None if there are none."""
-
-    def create_discriminant() -> Discriminant | None:
-        probes = [concept.gate for concept in library.concepts if isinstance(concept.gate, LinearProbes)]
-        if not probes or library.covariance is None:
-            return None
-        return Discriminant.from_probes(probes, library.covariance, len(library.layout.views), top_k, device)
-
-    return _get_cached(library, f"discriminant {top_k}", device, create_discriminant)
-
-
+@_cache_in_library
 def get_stacked_edits(library: Library, device: torch.device) -> Edit:
     """Return the edits of all concepts with a leading axis n, padded to the largest rank, in their saved precision.
 
     In memory both projections are (s, n, r, d), so that concatenating the concepts copies nothing.
     """
-
-    def stack_edits() -> Edit:
-        rank = max(concept.edit.rank for concept in library.concepts)
-        tensors = zip(*(concept.edit.pad_rank(rank).tensors for concept in library.concepts), strict=True)
-        reads, biases, writes = tensors
-        stacks = (torch.stack(parts, dim=1).contiguous() for parts in ([read.mT for read in reads], biases, writes))
-        read, bias, write = (stack.to(device).transpose(0, 1) for stack in stacks)
-        return Edit(read.mT, bias, write)
-
-    return _get_cached(library, "edits", device, stack_edits)
+    rank = max(concept.edit.rank for concept in library.concepts)
+    reads, biases, writes = zip(*(concept.edit.pad_rank(rank).tensors for concept in library.concepts), strict=True)
+    stacks = (torch.stack(parts, dim=1).contiguous() for parts in ([read.mT for read in reads], biases, writes))
+    read, bias, write = (stack.to(device).transpose(0, 1) for stack in stacks)
+    return Edit(read.mT, bias, write)
 
 
+@_cache_in_library
 def get_prompt_editors(library: Library, device: torch.device) -> Tensor | None:
     """Return `Concept.edits_prompt` for each entry of `Router.targets` and for -1, or None if none is True."""
-
-    def create_mask() -> Tensor | None:
-        flags = [concept.edits_prompt for concept in library.concepts] + [False] * (len(library.facts or ()) + 1)
-        return torch.tensor(flags, device=device) if any(flags) else None
-
-    return _get_cached(library, "prompt editors", device, create_mask)
+    flags = [concept.edits_prompt for concept in library.concepts] + [False] * (len(library.facts or ()) + 1)
+    return torch.tensor(flags, device=device) if any(flags) else None
 
 
+@_cache_in_library
 def get_classifiers(library: Library, device: torch.device) -> ClassifierTable | None:
     """Return the classifiers of all concepts, or None if there are none."""
-
-    def create_table() -> ClassifierTable | None:
-        gates = enumerate(concept.gate for concept in library.concepts)
-        found = {index: gate.classifier for index, gate in gates if isinstance(gate, KeyGate) and gate.classifier}
-        return ClassifierTable.from_classifiers(found, device) if found else None
-
-    return _get_cached(library, "classifiers", device, create_table)
+    gates = enumerate(concept.gate for concept in library.concepts)
+    found = {index: gate.classifier for index, gate in gates if isinstance(gate, KeyGate) and gate.classifier}
+    return ClassifierTable.from_classifiers(found, device) if found else None
 
 
+@_cache_in_library
 def get_fact_vectors(library: Library, device: torch.device) -> Tensor:
-    facts = library.facts
-    assert facts is not None
-    return _get_cached(library, "fact vectors", device, lambda: facts.vectors.to(device))
+    assert library.facts is not None
+    return library.facts.vectors.to(device)
 
 
 @torch.compiler.assume_constant_result
@@ -131,21 +114,15 @@ def fill_cache(library: Library, top_k: int, device: torch.device) -> None:
     get_discriminant(library, top_k, device)
 
 
-def compute_prototype(library: Library, concept: Concept) -> Tensor:
-    """Return the direction (f,) of the mean prompt of a keyed or a format-1 concept, in the library's key space."""
-    if isinstance(concept.gate, KeyGate):
-        return compute_mean_direction(concept.gate.keys)
-    assert library.space is not None and isinstance(concept.gate, LinearProbes)
-    return concept.gate.compute_prototype(library.layout.views, library.space)
-
-
 def list_format_2_scatters(library: Library) -> list[tuple[float, Tensor]]:
     """Return the weight and the scatter of each concept of format 2. These concepts share their pooled metric."""
     gates = [(concept.rows, concept.gate) for concept in library.concepts if isinstance(concept.gate, KeyGate)]
     return [(float(min(rows, MAX_SCATTER_WEIGHT)), gate.scatter) for rows, gate in gates if gate.scatter_weight is None]
 
 
-def _create_router(library: Library, device: torch.device) -> Router | None:
+@_cache_in_library
+def get_router(library: Library, device: torch.device) -> Router | None:
+    """Return the router, or None if the library has no active key."""
     gates = {index: c.gate for index, c in enumerate(library.concepts) if isinstance(c.gate, KeyGate)}
     tables = [library.select_active_keys(library.concepts[index]) for index in gates]
     targets = [torch.full((len(keys),), index) for index, keys in zip(gates, tables, strict=True)]
@@ -178,7 +155,7 @@ def _create_router(library: Library, device: torch.device) -> Router | None:
         keys.trigger.to(device),
         keys.hold.to(device),
         is_text.to(device) if is_text.any() else None,
-        _create_prototypes(library, gates, device) if concept_key_count and len(gates) < len(library) else None,
+        format_1.create_prototypes(library, device) if concept_key_count else None,
     )
 
 
@@ -195,11 +172,3 @@ def _create_tournament(
             vetoes = torch.cat([gates[index].vetoes.view(-1, keys.content.shape[1] + 1) for index in members])
             stages.append(Stage(keys.select(indices), indices, scatter, vetoes))
     return Tournament.from_stages(stages, device) if stages else None
-
-
-def _create_prototypes(library: Library, gates: dict[int, KeyGate], device: torch.device) -> Prototypes:
-    directions = torch.stack([compute_prototype(library, concept) for concept in library.concepts]).to(device)
-    rivals = [concept.id for concept in library.concepts if not concept.key_count]
-    by_concept = (gates[index].format_1_margins if index in gates else {} for index in range(len(library)))
-    margins = [[own.get(id, 0.0) for id in rivals] for own in by_concept]
-    return Prototypes(directions[get_view_indices(library, device)], directions, torch.tensor(margins, device=device))

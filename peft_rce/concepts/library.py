@@ -15,6 +15,7 @@ from ..routing.exclusion import Negatives
 from ..routing.format_1 import Covariance, LinearProbes
 from ..routing.keys import RoutingKeys
 from ..routing.space import KeySpace
+from ..routing.tournament import compute_mean_direction
 from ..routing.view_gates import PoolingSpec
 from .edit import Edit
 from .facts import FactTable
@@ -276,6 +277,13 @@ class Library:
     def select_active_keys(self, concept: Concept) -> RoutingKeys:
         assert isinstance(concept.gate, KeyGate)
         return concept.gate.keys.select(self.get_active_keys(concept))
+
+    def compute_prototype(self, concept: Concept) -> Tensor:
+        """Return the direction (f,) in the key space of the mean prompt of a concept without a learned gate."""
+        if isinstance(concept.gate, KeyGate):
+            return compute_mean_direction(concept.gate.keys)
+        assert self.space is not None and isinstance(concept.gate, LinearProbes)
+        return concept.gate.compute_prototype(self.layout.views, self.space)
 
     def add_concepts(self, concepts: Sequence[Concept]) -> "Library":
         removed_ids = self.removed_ids.difference(concept.id for concept in concepts)

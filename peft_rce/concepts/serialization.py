@@ -20,13 +20,13 @@ from ..routing.tokens import MAX_DELIMITER_LENGTH, TurnFormat
 from ..routing.view_gates import PoolingSpec
 from ..utils.transfer import use_cpu_default
 from .edit import Edit
+from .format_1 import MAX_COVARIANCE_RANK
 from .library import Concept, Event, EventKind, KeyGate, Layout, Library
 from .stored_keys import KEY_TENSOR_NAMES, KeyReader, serialize_facts, serialize_keys, serialize_negatives
 
 FORMAT_VERSION = 3
 MANIFEST = "manifest"
 MAX_MANIFEST_BYTES = 64 * 2**20
-MAX_COVARIANCE_RANK = 512
 _PREVIOUS = "previous_"
 _RECORD_TYPES = {
     **{"id": str, "provisional": bool, "born": int, "steps": int, "rows": int},

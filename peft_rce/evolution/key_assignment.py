@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from ..concepts.device import MAX_SCATTER_WEIGHT, compute_prototype, get_router, list_format_2_scatters
+from ..concepts.device import MAX_SCATTER_WEIGHT, get_router, list_format_2_scatters
+from ..concepts.format_1 import fit_margins
 from ..concepts.library import Concept, KeyGate, Library
-from ..routing.format_1 import fit_margin
 from ..routing.keys import RoutingKeys
 from ..routing.moments import POOLED_SCATTER_RANK, pool_scatters
 from .clustering import MIN_GROUP_SIZE, Cluster, Clusterer, group_indices
@@ -82,8 +82,12 @@ class KeyAssigner:
                 break
             added, _ = exclude_negatives(self.runner, library, fitter.create_anchors(anchors), None, is_fact=False)
             child = replace(child, gate=(gate := replace(gate, keys=RoutingKeys.concatenate([gate.keys, added]))))
-        gate = replace(gate, format_1_margins=_fit_format_1_margins(grown, child, fitter))
-        return library, replace(child, gate=gate), len(outliers)
+
+        def get_contents(owner: str) -> Tensor:
+            indices = [index for index in positives if buffer.owners[index] == owner]
+            return fitter.space.unpack_features(buffer.features[indices]).content.cpu()
+
+        return library, fit_margins(grown, child, get_contents, len(positives)), len(outliers)
 
     def _embed_samples(self, library: Library, indices: list[int]) -> Tensor | None:
         """Return (len(indices), v, e), which is zero for a sample whose prompt is not known, or None if none is."""
@@ -123,14 +127,3 @@ def _pool_scatter(library: Library, own: Tensor, row_count: int, *, is_task: boo
     earlier = [(gate.scatter_weight, gate.scatter) for gate in gates if gate.scatter_weight]
     parts = [*(earlier[-1:] or list_format_2_scatters(library)), (float(min(row_count, MAX_SCATTER_WEIGHT)), own)]
     return pool_scatters(parts, POOLED_SCATTER_RANK).half(), sum((w for w, scatter in parts if len(scatter)), 0.0)
-
-
-def _fit_format_1_margins(library: Library, child: Concept, fitter: KeyFitter) -> dict[str, float]:
-    """Return, by id, the advantage with which `child` wins its prompts from a format-1 concept that accepts them."""
-    margins = {}
-    for rival in (concept for concept in library.concepts if not concept.key_count):
-        indices = [index for index in fitter.positives if fitter.buffer.owners[index] == rival.id]
-        content = fitter.space.unpack_features(fitter.buffer.features[indices]).content.cpu()
-        deficits = content @ (compute_prototype(library, rival) - compute_prototype(library, child))
-        margins[rival.id] = fit_margin(deficits, len(fitter.positives))
-    return margins

@@ -9,10 +9,10 @@ from typing import cast
 import torch
 from torch import Tensor
 
-from ..concepts.device import compute_prototype
+from ..concepts import format_1
 from ..concepts.edit import Edit
 from ..concepts.library import Concept, Event, KeyGate, Library
-from ..routing.format_1 import LinearProbes, find_duplicate_probes
+from ..routing.format_1 import LinearProbes
 from ..routing.keys import RoutingKeys
 from .mdl import RunningMean, compute_description_length
 from .supersession import have_same_prompts
@@ -175,7 +175,7 @@ def merge_duplicates(library: Library) -> tuple[Library, list[Event]]:
 def find_duplicates(library: Library) -> list[tuple[str, str]]:
     """Return the pairs of concept ids whose prompts the router cannot distinguish."""
     if "duplicates" not in library.cache:
-        library.cache["duplicates"] = _find_keyed_duplicates(library) + _find_format_1_duplicates(library)
+        library.cache["duplicates"] = _find_keyed_duplicates(library) + format_1.find_duplicates(library)
     return cast(list[tuple[str, str]], library.cache["duplicates"])
 
 
@@ -183,7 +183,7 @@ def _find_keyed_duplicates(library: Library) -> list[tuple[str, str]]:
     concepts = [concept for concept in library.concepts if len(library.get_active_keys(concept))]
     if len(concepts) < 2:
         return []
-    prototypes, pairs = torch.stack([compute_prototype(library, concept) for concept in concepts]), []
+    prototypes, pairs = torch.stack([library.compute_prototype(concept) for concept in concepts]), []
     for i, j in (prototypes @ prototypes.T > _MIN_PROTOTYPE_SIMILARITY).triu(1).nonzero().tolist():
         first, second = (library.select_active_keys(concepts[index]) for index in (i, j))
         is_same = have_same_prompts(first, second)
@@ -194,11 +194,3 @@ def _find_keyed_duplicates(library: Library) -> list[tuple[str, str]]:
         if torch.stack(shared).min() >= _MIN_SHARED_FRACTION and concepts[i].edits_prompt == concepts[j].edits_prompt:
             pairs.append((concepts[i].id, concepts[j].id))
     return pairs
-
-
-def _find_format_1_duplicates(library: Library) -> list[tuple[str, str]]:
-    probes = {concept.id: concept.gate for concept in library.concepts if isinstance(concept.gate, LinearProbes)}
-    if library.covariance is None or len(probes) < 2:
-        return []
-    ids = list(probes)
-    return [(ids[i], ids[j]) for i, j in find_duplicate_probes(list(probes.values()), library.covariance)]

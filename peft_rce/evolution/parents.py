@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..concepts.device import compute_prototype
 from ..concepts.edit import Edit
 from ..concepts.library import Concept, Library
 from ..utils.distributed import gather_rows
@@ -122,7 +121,7 @@ def _find_neighbors(
     others = [concept for concept in eligible if concept is not routed]
     if len(others) > 1:
         content = library.space.unpack_features(step.statistics.features.nan_to_num()).content.mean(0).cpu()
-        others.sort(key=lambda concept: -float(compute_prototype(library, concept) @ content))
+        others.sort(key=lambda concept: -float(library.compute_prototype(concept) @ content))
     return ([] if routed is None else [routed]) + others[: _NEIGHBOR_COUNT - (routed is not None)]
 
 

@@ -125,9 +125,7 @@ def find_duplicate_probes(probes: Sequence[LinearProbes], covariance: Covariance
 def fit_margin(deficits: Tensor, prompt_count: int) -> float:
     """Return the advantage with which a keyed concept wins its prompts from a probe.
 
-    Args:
-        deficits: For each of its prompts that the probe accepts, how much nearer the probe's prototype is.
-        prompt_count: The number of all its prompts.
+    `deficits` is how much nearer the probe's prototype is, for those of the `prompt_count` prompts that it accepts.
     """
     if len(deficits) > 1:
         return max((deficits.mean() + _MARGIN_DEVIATIONS * deficits.std()).item(), 0.0)

@@ -6,14 +6,14 @@ from dataclasses import replace
 
 import torch
 
+from ..concepts.format_1 import join_covariances
 from ..concepts.library import FACTS, MAX_NAME, Concept, Event, KeyGate, Layout, Library
-from ..concepts.serialization import MAX_COVARIANCE_RANK, AdapterError
+from ..concepts.serialization import AdapterError
 from ..evolution.config import EvolutionConfig
 from ..evolution.merge import find_duplicates, merge_duplicates
 from ..evolution.negative_prompts import apply_negatives
 from ..evolution.supersession import have_same_prompts
 from ..routing.exclusion import concatenate_negatives
-from ..routing.format_1 import average_covariances
 from ..routing.space import KeySpace
 from .fact_join import join_facts
 
@@ -73,11 +73,7 @@ def join_libraries(
         return library, []
 
     joined = replace(library, space=space, removed_ids=library.removed_ids | incoming.removed_ids)
-    if incoming.covariance is not None and (count := sum(not concept.key_count for concept in new_concepts)):
-        parts = [(float(count), incoming.covariance)]
-        parts += [] if library.covariance is None else [(library.covariance_count, library.covariance)]
-        covariance = average_covariances(parts, MAX_COVARIANCE_RANK)
-        joined = replace(joined, covariance=covariance, covariance_count=library.covariance_count + count)
+    joined = join_covariances(joined, incoming, new_concepts)
     events = [Event("add", library.steps, concept.id, f"from {origin}") for concept in new_concepts]
     priority_ids = set(library.ids)
     for concept in new_concepts:

@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from ..concepts.edit import Edit
-from ..concepts.library import Concept, Layout, Library
+from ..concepts.format_1 import create_random_library
+from ..concepts.library import Library
 from ..concepts.serialization import (
     MANIFEST,
     TENSOR_NAMES,
@@ -29,7 +29,6 @@ from ..concepts.serialization import (
 )
 from ..evolution.candidate import CandidateParameters
 from ..evolution.engine import EvolutionEngine
-from ..routing.format_1 import Covariance, LinearProbes
 from ..sharing.files import LIBRARY_MARKER
 from ..utils.distributed import broadcast_object, gather_full_tensor
 from .config import RCEConfig
@@ -89,7 +88,7 @@ class Adapter(nn.Module):
         self.scalings: dict[str, float] = {}
         self.traces: list[Trace] = []
         self.trains_lower_layers = False
-        library = Library(self.layout) if config.init_weights else _create_random_library(self.layout, config.seed)
+        library = Library(self.layout) if config.init_weights else create_random_library(self.layout, config.seed)
         self._engine = EvolutionEngine(parameters, library)
         self.binding = OptimizerBinding(self._engine)
         self._placeholders: list[str] = []
@@ -222,18 +221,3 @@ class Adapter(nn.Module):
             self._load_tensors(tensors)
         elif strict:
             missing.append(prefix + MANIFEST)
-
-
-def _create_random_library(layout: Layout, seed: int) -> Library:
-    """Return one random concept that is always active. A view gate can express that without a key space."""
-    generator, size = torch.Generator().manual_seed(seed), layout.view_size
-    samples = {name: torch.randn(shape, generator=generator) for name, shape in layout.get_view_shapes().items()}
-    edit = Edit(samples["read"] / layout.hidden_size**0.5, samples["bias"], samples["write"] / layout.rank)
-    moments = torch.stack([torch.zeros_like(samples["moments"][0]), torch.ones_like(samples["moments"][0])])
-    if layout.gate_width is not None:
-        return Library(layout, (Concept(edit, samples["key"], moments),))
-    detectors = nn.functional.pad(torch.zeros(2, size), (0, 1), value=1.0)
-    concept = Concept(edit, LinearProbes(torch.zeros(size), detectors, samples["inputs"], torch.zeros(size)), moments)
-    return Library(
-        layout, (concept,), covariance=Covariance(torch.zeros(1, size), torch.ones(size)), covariance_count=1.0
-    )
