@@ -356,11 +356,7 @@ class Library:
         return library.append_events(*events)
 
     def undo_run(self) -> "Library":
-        """Return the library before the latest training run, whose shared weights are this one's `previous_weights`.
-
-        Raises:
-            ValueError: If no run can be undone.
-        """
+        """Return the library before the latest run, whose shared weights are this one's `previous_weights`."""
         if (run := self.latest_run) <= self.final_run:
             raise ValueError(
                 f"there is no training run to roll back: a library keeps {MAX_REPLACED} replaced concepts, and "

@@ -12,14 +12,15 @@ from peft.utils import CONFIG_NAME, SAFETENSORS_WEIGHTS_NAME
 from safetensors.torch import save_file
 from torch import Tensor
 
+from ..concepts.deserialization import deserialize_library
 from ..concepts.library import Library
+from ..concepts.saved_sizes import describe_tensors
 from ..concepts.serialization import (
     FORMAT_VERSION,
     MANIFEST,
     AdapterError,
     Fingerprint,
     SavedLibrary,
-    deserialize_library,
     serialize_library,
 )
 from ..utils.location import LoadError, Location, Name, Token, find_adapter_weights
@@ -80,11 +81,6 @@ class AdapterLocation(Location):
 def select_library_tensors(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """Return the library's tensors in an adapter's file, without their prefix."""
     return {key.rpartition(".")[2]: tensor for key, tensor in weights.items() if LIBRARY_MARKER in key}
-
-
-def describe_tensors(tensors: Mapping[str, Tensor]) -> dict[str, object]:
-    """Return `RCEConfig.saved_sizes` for the tensors of a library: the dtype and the shape of each."""
-    return {"tensors": {name: [str(t.dtype).removeprefix("torch."), *t.shape] for name, t in tensors.items()}}
 
 
 @dataclass(frozen=True)

@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from ..concepts.deserialization import deserialize_library, read_tensor
 from ..concepts.format_1 import create_random_library
 from ..concepts.library import Library
+from ..concepts.saved_sizes import list_saved_tensors
 from ..concepts.serialization import (
     MANIFEST,
     TENSOR_NAMES,
@@ -23,8 +25,6 @@ from ..concepts.serialization import (
     Fingerprint,
     SavedLibrary,
     check_base,
-    deserialize_library,
-    read_tensor,
     serialize_library,
 )
 from ..evolution.candidate import CandidateParameters
@@ -134,18 +134,10 @@ class Adapter(nn.Module):
     # transformers' own loader skips every hook, and fills only buffers that already exist in the right shapes.
 
     def _register_placeholders(self, sizes: dict[str, Any]) -> None:
-        tensors = sizes.get("tensors") or self._describe_format_1(sizes)
+        tensors = list_saved_tensors(sizes, self.layout, self._get_shared_weights())
         self._placeholders = list(tensors)
         for name, (dtype, *shape) in tensors.items():
             self.register_buffer(name, torch.zeros((), dtype=getattr(torch, dtype)).expand(shape))
-
-    def _describe_format_1(self, sizes: dict[str, int]) -> dict[str, list[Any]]:
-        count, directions = sizes["concepts"], sizes["directions"]
-        shapes = {name: (count, *shape) for name, shape in self.layout.get_view_shapes().items()} if count else {}
-        if directions:
-            shapes |= {"factor": (directions, self.layout.view_size), "variance": (self.layout.view_size,)}
-        shapes |= {name: tuple(weight.shape) for name, weight in self._get_shared_weights().items()}
-        return {name: ["float32", *shape] for name, shape in shapes.items()} | {MANIFEST: ["uint8", sizes["manifest"]]}
 
     def _get_loaded_buffers(self) -> dict[str, Tensor]:
         """A placeholder is expanded from a scalar, so it has no strides."""

@@ -7,7 +7,8 @@ from typing import Any
 from peft import PeftConfig
 
 from ..concepts.library import Layout
-from ..concepts.serialization import FORMAT_VERSION, MANIFEST, MAX_COVARIANCE_RANK, MAX_MANIFEST_BYTES, check_version
+from ..concepts.saved_sizes import check_saved_sizes
+from ..concepts.serialization import FORMAT_VERSION, check_version
 from ..evolution.config import DEFAULT_RANK, EvolutionConfig
 from ..modeling.decoder import Decoder
 from ..modeling.upstream import register_peft_type
@@ -15,7 +16,6 @@ from ..routing.view_gates import PoolingSpec
 
 RCE = register_peft_type("RCE")
 _MAX_VIEWS = 16
-_DTYPES = ("uint8", "int64", "float16", "bfloat16", "float32")
 
 
 @dataclass(kw_only=True)
@@ -106,19 +106,7 @@ class RCEConfig(EvolutionConfig, PeftConfig):
                 f"{self.layers_to_transform!r} and {self.target_modules!r}"
             )
         if self.saved_sizes is not None:
-            self._check_saved_sizes(self.saved_sizes if isinstance(self.saved_sizes, dict) else {})
-
-    def _check_saved_sizes(self, sizes: dict[str, Any]) -> None:
-        if isinstance(tensors := sizes.get("tensors"), dict) and MANIFEST in tensors:
-            for name, entry in tensors.items():
-                has_shape = isinstance(entry, list) and len(entry) > 1 and name.isidentifier() and entry[0] in _DTYPES
-                if not has_shape or not all(type(size) is int and 0 < size <= MAX_MANIFEST_BYTES for size in entry[1:]):
-                    raise ValueError(f"`saved_sizes` must have a dtype and a shape for {name!r}, but got {entry!r}")
-            return
-        limits = {"concepts": self.max_concepts, "directions": MAX_COVARIANCE_RANK, "manifest": MAX_MANIFEST_BYTES}
-        for name, limit in limits.items():
-            if not isinstance(size := sizes.get(name), int) or not 0 <= size <= limit:
-                raise ValueError(f"`saved_sizes[{name!r}]` must be an integer from 0 to {limit}, but got {size!r}")
+            check_saved_sizes(self.saved_sizes if isinstance(self.saved_sizes, dict) else {}, self.max_concepts)
 
     def create_layout(self, decoder: Decoder) -> Layout:
         """Return how this config attaches to `decoder`, or raise `ValueError` if it is incompatible with it."""

@@ -11,6 +11,7 @@ from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
 from transformers import PreTrainedTokenizerBase
 
+from ..concepts.saved_sizes import describe_tensors
 from ..concepts.serialization import FORMAT_VERSION
 from ..data import Rows, Source
 from ..editing.adapt import Adaptation, adapt_library
@@ -22,7 +23,7 @@ from ..modeling.decoder import Decoder
 from ..modeling.fused_head import call_at_labeled_positions, can_select_positions
 from ..modeling.late_logits import LateLogits
 from ..modeling.preference import REJECTED_PREFIX, add_discriminative_loss
-from ..sharing.files import LIBRARY_MARKER, describe_tensors, select_library_tensors
+from ..sharing.files import LIBRARY_MARKER, select_library_tensors
 from ..utils.distributed import distribute_like
 from ..utils.progress import Progress, ignore_progress
 from .concepts import Concepts

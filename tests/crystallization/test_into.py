@@ -10,7 +10,8 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 
 from peft_rce import RCEConfig, crystallize
-from peft_rce.concepts.serialization import deserialize_library, serialize_library
+from peft_rce.concepts.deserialization import deserialize_library
+from peft_rce.concepts.serialization import serialize_library
 from peft_rce.crystallization import LossyError, crystallized_in
 from tests.crystallization.support import (
     FAST_SETTINGS,

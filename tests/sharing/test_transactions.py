@@ -9,11 +9,11 @@ import torch
 from safetensors.torch import load_file
 
 from peft_rce import combine
+from peft_rce.concepts.deserialization import deserialize_library
 from peft_rce.concepts.serialization import (
     MANIFEST,
     AdapterError,
     compute_checksum,
-    deserialize_library,
     serialize_library,
 )
 from peft_rce.editing.fact_answers import AnswerLearner
