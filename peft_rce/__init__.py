@@ -9,7 +9,7 @@ from wrapt import register_post_import_hook
 from .integrations import require_tested_version
 
 if TYPE_CHECKING:
-    from .concepts.library import Concept as Concept
+    from .concepts.concept import Concept as Concept
     from .concepts.library import Event as Event
     from .concepts.serialization import AdapterError as AdapterError
     from .crystallization import crystallize as crystallize
@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _MODULE_BY_NAME = {
     "AdapterError": ".concepts.serialization",
     "AddedFacts": ".editing.facts",
-    "Concept": ".concepts.library",
+    "Concept": ".concepts.concept",
     "Event": ".concepts.library",
     "Fact": ".tuner.facts",
     "RCEConfig": ".tuner.config",

@@ -22,9 +22,9 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoConfig, AutoModelForCausalLM, MistralConfig
 
 from peft_rce import RCEConfig
+from peft_rce.concepts.concept import Concept, KeyGate
 from peft_rce.concepts.edit import Edit
 from peft_rce.concepts.facts import FactTable, create_uids
-from peft_rce.concepts.library import Concept, KeyGate
 from peft_rce.concepts.serialization import SavedLibrary, serialize_library
 from peft_rce.routing.classifier import LabelClassifier
 from peft_rce.routing.keys import RoutingKeys, Trigger

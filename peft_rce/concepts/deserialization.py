@@ -17,10 +17,11 @@ from ..routing.space import EncoderSpec, KeySpace
 from ..routing.tokens import MAX_DELIMITER_LENGTH, TurnFormat
 from ..routing.view_gates import PoolingSpec
 from ..utils.transfer import use_cpu_default
+from .concept import Concept, KeyGate
 from .edit import Edit
 from .facts import UID_MODULUS, FactTable
 from .format_1 import MAX_COVARIANCE_RANK
-from .library import Concept, Event, EventKind, KeyGate, Layout, Library
+from .library import Event, EventKind, Layout, Library
 from .serialization import (
     KEY_TYPES,
     MANIFEST,

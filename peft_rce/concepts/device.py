@@ -17,8 +17,9 @@ from ..routing.table import KeyTable
 from ..routing.tournament import Stage, Tournament
 from ..utils.transfer import use_cpu_default
 from . import format_1
+from .concept import KeyGate
 from .edit import Edit
-from .library import FACTS, KeyGate, Library
+from .library import FACTS, Library
 
 MAX_SCATTER_WEIGHT = 512
 

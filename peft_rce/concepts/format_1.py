@@ -9,8 +9,9 @@ from torch.nn import functional
 
 from ..routing import format_1
 from ..routing.format_1 import Covariance, Discriminant, LinearProbes, Prototypes
+from .concept import Concept, KeyGate
 from .edit import Edit
-from .library import Concept, KeyGate, Layout, Library
+from .library import Layout, Library
 
 MAX_COVARIANCE_RANK = 512
 

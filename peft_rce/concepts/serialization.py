@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from ..routing.keys import INTEGER_NAMES, THRESHOLD_NAMES, VECTOR_NAMES, RoutingKeys
+from .concept import Concept, KeyGate
 from .edit import Edit
-from .library import Concept, KeyGate, Library
+from .library import Library
 
 FORMAT_VERSION = 3
 MANIFEST = "manifest"

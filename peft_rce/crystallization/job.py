@@ -11,7 +11,8 @@ from typing import NamedTuple
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from ..concepts.library import Concept, KeyGate, Library
+from ..concepts.concept import Concept, KeyGate
+from ..concepts.library import Library
 from ..data import MAX_LENGTH, Example, Examples, Rows, Source, encode_rows, read_rows
 from ..evolution.negatives import create_generic_sequences
 from ..evolution.planning import create_forward_without_classifiers

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from ..concepts.library import Concept
+from ..concepts.concept import Concept
 from ..data import Example
 from ..tuner.concepts import Concepts
 from ..utils.progress import Progress

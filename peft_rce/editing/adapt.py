@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..concepts.library import Concept
+from ..concepts.concept import Concept
 from ..data import Collator, Example, Source, encode_prompt, encode_rows
 from ..data.sources import is_data_file_name
 from ..evolution.engine import EvolutionEngine

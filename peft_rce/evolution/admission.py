@@ -5,8 +5,9 @@ from dataclasses import dataclass, replace
 
 import torch
 
+from ..concepts.concept import Concept, KeyGate
 from ..concepts.edit import Edit
-from ..concepts.library import FACTS, Concept, Event, EventKind, KeyGate, Library
+from ..concepts.library import FACTS, Event, EventKind, Library
 from .config import EvolutionConfig
 from .key_assignment import KeyAssigner
 from .key_fitting import find_positives

@@ -12,9 +12,10 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..concepts.concept import Concept
 from ..concepts.device import get_pooler, use_plain_tensors
 from ..concepts.forward import LibraryForward
-from ..concepts.library import Concept, Event, Library
+from ..concepts.library import Event, Library
 from ..data import IGNORE_INDEX
 from ..routing.tokens import TokenBatch
 from ..utils.distributed import gather_full_tensor

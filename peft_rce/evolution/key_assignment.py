@@ -5,9 +5,10 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from ..concepts.concept import Concept, KeyGate
 from ..concepts.device import MAX_SCATTER_WEIGHT, get_router, list_format_2_scatters
 from ..concepts.format_1 import fit_margins
-from ..concepts.library import Concept, KeyGate, Library
+from ..concepts.library import Library
 from ..routing.keys import RoutingKeys
 from ..routing.moments import POOLED_SCATTER_RANK, pool_scatters
 from .clustering import MIN_GROUP_SIZE, Cluster, Clusterer, group_indices

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..concepts.library import Concept, KeyGate
+from ..concepts.concept import Concept, KeyGate
 from ..routing.classifier import NEUTRAL_LOG_PROB, LabelClassifier, fit_classifier
 from ..routing.space import KeySpace
 from .evidence import Width, choose_width

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 
 from ..concepts import format_1
+from ..concepts.concept import Concept, KeyGate
 from ..concepts.edit import Edit
-from ..concepts.library import Concept, Event, KeyGate, Library
+from ..concepts.library import Event, Library
 from ..routing.format_1 import LinearProbes
 from ..routing.keys import RoutingKeys
 from .mdl import RunningMean, compute_description_length

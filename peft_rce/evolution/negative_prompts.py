@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..concepts.library import KeyGate, Library
+from ..concepts.concept import KeyGate
+from ..concepts.library import Library
 from ..data import Turns, encode_prompt
 from ..data.messages import create_message
 from ..routing.exclusion import Negatives, concatenate_negatives, exclude_requests

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..concepts.concept import Concept
 from ..concepts.edit import Edit
-from ..concepts.library import Concept, Library
+from ..concepts.library import Library
 from ..utils.distributed import gather_rows
 from .examples import TrainingExample
 from .merge import merge_edits

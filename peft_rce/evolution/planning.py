@@ -7,10 +7,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ..concepts.concept import KeyGate
 from ..concepts.confirmation import Confirmation
 from ..concepts.device import fill_cache, get_discriminant
 from ..concepts.forward import CandidateForward, LibraryForward
-from ..concepts.library import KeyGate, Library
+from ..concepts.library import Library
 from ..data import IGNORE_INDEX
 from ..routing.features import PooledFeatures
 from ..routing.holding import PROMPT_WEIGHT, extend_over_turns

@@ -3,7 +3,8 @@
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from ..concepts.library import Concept, Library
+from ..concepts.concept import Concept
+from ..concepts.library import Library
 
 USAGE_DECAY = 0.99
 

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..concepts.library import FACTS, KeyGate, Library
+from ..concepts.concept import KeyGate
+from ..concepts.library import FACTS, Library
 from ..routing.features import Requests
 from ..routing.keys import IDENTITY_SIMILARITY, RoutingKeys, Trigger, concatenate_rows, find_identical_keys
 from .clustering import MIN_GROUP_SIZE

@@ -9,7 +9,8 @@ from pathlib import Path
 from peft import PeftModel
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from ..concepts.library import Concept, Event, Library
+from ..concepts.concept import Concept
+from ..concepts.library import Event, Library
 from ..concepts.serialization import AdapterError
 from ..data import MAX_LENGTH, Rows, Source, read_rows
 from ..loading import ModelSource

@@ -6,8 +6,9 @@ from dataclasses import replace
 
 import torch
 
+from ..concepts.concept import Concept, KeyGate
 from ..concepts.format_1 import join_covariances
-from ..concepts.library import FACTS, MAX_NAME, Concept, Event, KeyGate, Layout, Library
+from ..concepts.library import FACTS, MAX_NAME, Event, Layout, Library
 from ..concepts.serialization import AdapterError
 from ..evolution.config import EvolutionConfig
 from ..evolution.merge import find_duplicates, merge_duplicates

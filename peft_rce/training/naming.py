@@ -4,7 +4,8 @@ from collections.abc import Collection, Sequence
 from itertools import chain, count
 from pathlib import Path
 
-from ..concepts.library import MAX_NAME, Concept
+from ..concepts.concept import Concept
+from ..concepts.library import MAX_NAME
 from ..data import Rows
 from ..data.records import get_stem
 from ..tuner.concepts import Concepts

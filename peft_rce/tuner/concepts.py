@@ -10,7 +10,8 @@ from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
-from ..concepts.library import Concept, Event, Library
+from ..concepts.concept import Concept
+from ..concepts.library import Event, Library
 from ..concepts.serialization import AdapterError
 from ..data import Source, read_prompts
 from ..evolution.invariance import Invariance, Transformation

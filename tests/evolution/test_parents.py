@@ -4,8 +4,8 @@ import pytest
 import torch
 from peft import PeftModel
 
+from peft_rce.concepts.concept import Concept
 from peft_rce.concepts.edit import Edit, compute_delta
-from peft_rce.concepts.library import Concept
 from peft_rce.evolution.parents import choose_parents, create_lineage
 from tests.learning import (
     PROMPT_LENGTH,

@@ -5,8 +5,9 @@ from dataclasses import replace
 import torch
 
 from peft_rce import RCEConfig
+from peft_rce.concepts.concept import Concept
 from peft_rce.concepts.edit import Edit
-from peft_rce.concepts.library import Concept, Event, Layout, Library
+from peft_rce.concepts.library import Event, Layout, Library
 from peft_rce.inspection.report import describe_library
 
 HIDDEN_SIZE, RANK = 32, 2

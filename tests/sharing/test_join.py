@@ -6,8 +6,9 @@ from dataclasses import replace
 import pytest
 import torch
 
+from peft_rce.concepts.concept import Concept
 from peft_rce.concepts.edit import Edit
-from peft_rce.concepts.library import MAX_NAME, Concept, Layout, Library
+from peft_rce.concepts.library import MAX_NAME, Layout, Library
 from peft_rce.evolution.config import EvolutionConfig
 from peft_rce.routing.format_1 import Covariance, LinearProbes
 from peft_rce.routing.view_gates import PoolingSpec
