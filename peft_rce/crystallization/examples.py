@@ -127,9 +127,9 @@ def count_tokens(examples: Batch) -> int:
     return sum(len(example.input_ids) for example in examples)
 
 
-def create_batches(examples: Batch, max_tokens: int = BATCH_TOKENS, min_fill: float = _MIN_FILL) -> list[Batch]:
+def create_batches(examples: Batch, min_fill: float = _MIN_FILL) -> list[Batch]:
     lengths = [len(example.input_ids) for example in examples]
-    batches = batch_by_length(lengths, max_tokens=max_tokens, min_fill=min_fill)
+    batches = batch_by_length(lengths, max_tokens=BATCH_TOKENS, min_fill=min_fill)
     return [[examples[index] for index in batch] for batch in batches]
 
 

@@ -219,10 +219,10 @@ def test_the_warpers_are_separated_from_the_processors_that_read_earlier_tokens(
 
 def test_paged_attention_is_switched_off_inside_the_block():
     model = create_base_model()
-    model.set_attn_implementation("paged|sdpa")
+    model.set_attn_implementation("paged|eager")
     with upstream.use_plain_attention(model):
-        assert model.config._attn_implementation == "sdpa"
-    assert model.config._attn_implementation == "paged|sdpa"
+        assert model.config._attn_implementation == "eager"
+    assert model.config._attn_implementation == "paged|eager"
 
 
 def test_a_view_of_fsdp1s_flat_parameter_is_detected():
