@@ -50,9 +50,9 @@ def _wrap_load_errors(description: str) -> Iterator[None]:
 
 def _resolve_location(name: Name, revision: str | None = None) -> tuple[Location, bool]:
     """Return the pinned location of a model or an adapter, and whether it is an adapter."""
-    location = Location.resolve(name)
+    location = Location.resolve_name(name)
     if location.is_remote and revision:
-        location = Location.resolve(name, revision=revision)
+        location = Location.resolve_name(name, revision=revision)
     try:
         if adapter := location.pin_revision(CONFIG_NAME):
             return adapter, True
@@ -81,7 +81,6 @@ def hash_contents(location: Location) -> str:
 
 
 def get_default_device() -> torch.device:
-    """Return the available accelerator, or the CPU."""
     return torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
 
 
@@ -114,7 +113,7 @@ class ModelSource:
         """Resolve a base model and an optional adapter. `model` defaults to the one in the adapter's config."""
         adapter_location = revision = None
         if adapter is not None:
-            if (adapter_location := Location.resolve(adapter).pin_revision(CONFIG_NAME)) is None:
+            if (adapter_location := Location.resolve_name(adapter).pin_revision(CONFIG_NAME)) is None:
                 raise LoadError(f"{adapter} is not an adapter: it has no {CONFIG_NAME}")
             with _wrap_load_errors(f"the adapter {adapter}"):
                 config = PeftConfig.from_pretrained(adapter_location.name, revision=adapter_location.revision)
@@ -133,7 +132,6 @@ class ModelSource:
         return cls.from_names(base, name) if base is not None or is_adapter(name) else cls.from_names(name)
 
     def has_adapter_tokenizer(self) -> bool:
-        """Return whether a tokenizer was saved with the adapter."""
         return self.adapter is not None and self.adapter.find_file("tokenizer_config.json") is not None
 
     def load_tokenizer(self) -> PreTrainedTokenizerBase:

@@ -183,7 +183,7 @@ def measure_peers(data: Path, directory: Path) -> None:
 
 def create_synthetic_table(table: FactTable, count: int) -> FactTable:
     """Return `count` copies of the first fact with random keys. No cost depends on the values of keys."""
-    keys, indices = table.keys.select(torch.zeros(count, dtype=torch.long)), torch.arange(count)
+    keys, indices = table.keys.select_rows(torch.zeros(count, dtype=torch.long)), torch.arange(count)
     content = functional.normalize(torch.randn(keys.content.shape, generator=torch.Generator().manual_seed(0))).half()
     keys = replace(keys, content=content, group=indices, uid=create_uids(count))
     vectors = table.vectors[:1].repeat(count, 1, 1)

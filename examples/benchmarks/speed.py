@@ -46,7 +46,7 @@ def create_keys(
     """Return random keys. Those of facts have no embedding, so no time includes the sentence encoder."""
     sizes = {"content": space.feature_size} | dict.fromkeys(("prefix", "suffix"), space.short_size)
     ones = torch.ones(count, dtype=torch.long)
-    return RoutingKeys.create(
+    return RoutingKeys.from_columns(
         **{name: torch.randn(count, size) / size**0.5 for name, size in sizes.items()},
         threshold=ones * threshold,
         trigger=ones * trigger,

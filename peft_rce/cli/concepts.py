@@ -65,7 +65,6 @@ def open_adapter(adapter: str, out: Path) -> "AdapterUpdate":
 
 
 def save_update(update: "AdapterUpdate", out: Path, changes: list[str]) -> None:
-    """Save `update` to `out`, and print `changes`."""
     update.save_adapter(out)
     print_changes(update.library, out, changes)
 

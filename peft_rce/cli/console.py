@@ -49,7 +49,6 @@ def escape_line(text: str) -> str:
 
 
 def print_json(value: JSONValue) -> None:
-    """Print `value` to stdout as indented JSON."""
     print(json.dumps(value, indent=2))
 
 
@@ -73,7 +72,6 @@ def format_percent(fraction: float | None) -> str:
 
 
 def format_count(count: int, noun: str) -> str:
-    """Return `count` followed by `noun`, which is plural unless `count` is 1."""
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
@@ -86,7 +84,6 @@ class _StderrHandler(logging.Handler):
 
 @contextmanager
 def log_to_stderr() -> Iterator[None]:
-    """Print the package's log records to stderr inside the block."""
     package_logger, handler = logging.getLogger("peft_rce"), _StderrHandler()
     level = package_logger.level
     package_logger.addHandler(handler)

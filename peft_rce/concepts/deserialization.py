@@ -213,7 +213,7 @@ class _LibraryReader:
                 record,
                 Edit(read, bias, write).to(dtype=half),
                 KeyGate(
-                    keys.select(indices),
+                    keys.select_rows(indices),
                     scatter,
                     None if (weight := record.get("scatter_weight")) is None else float(weight),
                     vetoes,
@@ -237,7 +237,7 @@ class _LibraryReader:
             for name in (KEY_TYPES if self.version > 2 else _FORMAT_2_NAMES)
             if name not in VECTOR_NAMES[1:] or f"{prefix}_{name}" in self.tensors
         }
-        keys = RoutingKeys.create(**columns)
+        keys = RoutingKeys.from_columns(**columns)
         if ((keys.trigger < 0) | (keys.trigger >= len(Trigger)) | (keys.hold > MAX_HOLD) | (keys.group < 0)).any():
             raise ValueError(f"the tensors {prefix}_* contain a trigger, hold or group that is out of range")
         return keys

@@ -86,7 +86,6 @@ def get_prompt_editors(library: Library, device: torch.device) -> Tensor | None:
 
 @_cache_in_library
 def get_classifiers(library: Library, device: torch.device) -> ClassifierTable | None:
-    """Return the classifiers of all concepts, or None if there are none."""
     gates = enumerate(concept.gate for concept in library.concepts)
     found = {index: gate.classifier for index, gate in gates if isinstance(gate, KeyGate) and gate.classifier}
     return ClassifierTable.from_classifiers(found, device) if found else None
@@ -139,7 +138,7 @@ def get_router(library: Library, device: torch.device) -> Router | None:
     kinds = torch.where(is_fact | (keys.is_narrow > 0), 1 + is_fact + 2 * keys.is_confirmed, 0)
     _, *narrow_indices = kinds.argsort(stable=True).split(kinds.bincount(minlength=5).tolist())
     narrow_tables = [
-        KeyTable.from_keys(keys.select(indices), device, is_fact=number % 2 == 1, indices=indices)
+        KeyTable.from_keys(keys.select_rows(indices), device, is_fact=number % 2 == 1, indices=indices)
         for number, indices in enumerate(narrow_indices)
         if len(indices)
     ]
@@ -171,5 +170,5 @@ def _create_tournament(
     for members, scatter in groups:
         if len(indices := (torch.isin(targets, torch.tensor(members)) & (keys.is_narrow == 0)).nonzero()[:, 0]):
             vetoes = torch.cat([gates[index].vetoes.view(-1, keys.content.shape[1] + 1) for index in members])
-            stages.append(Stage(keys.select(indices), indices, scatter, vetoes))
+            stages.append(Stage(keys.select_rows(indices), indices, scatter, vetoes))
     return Tournament.from_stages(stages, device) if stages else None

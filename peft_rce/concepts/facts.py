@@ -99,7 +99,7 @@ class FactTable:
             return self
         is_kept = torch.ones(len(self), dtype=torch.bool).index_fill(0, torch.tensor(removed), False)
         ids = tuple(fact_id for fact_id, keep in zip(self.ids, is_kept.tolist(), strict=True) if keep)
-        keys = self.keys.select(is_kept[self.keys.group])
+        keys = self.keys.select_rows(is_kept[self.keys.group])
         keys = replace(keys, group=(is_kept.cumsum(0) - 1)[keys.group])
         return (
             FactTable(ids, self.layers, self.vectors[is_kept], keys, self.revisions[is_kept], self.saved_ids)

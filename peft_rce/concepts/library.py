@@ -172,7 +172,7 @@ class Library:
 
     def select_active_keys(self, concept: Concept) -> RoutingKeys:
         assert isinstance(concept.gate, KeyGate)
-        return concept.gate.keys.select(self.get_active_keys(concept))
+        return concept.gate.keys.select_rows(self.get_active_keys(concept))
 
     def compute_prototype(self, concept: Concept) -> Tensor:
         """Return the direction (f,) in the key space of the mean prompt of a concept without a learned gate."""
@@ -190,7 +190,7 @@ class Library:
         if not fact_ids:
             return self
         assert self.facts is not None and self.space is not None
-        erased, facts = self.facts.keys.select(self.facts.find_keys(fact_ids)), self.facts.remove_facts(fact_ids)
+        erased, facts = self.facts.keys.select_rows(self.facts.find_keys(fact_ids)), self.facts.remove_facts(fact_ids)
         retired = self.facts.revisions[[self.facts.indices[id] for id in fact_ids], 0].tolist()
         facts = facts and facts.exclude_erased(erased, self.space.short_size)
         library = replace(self, facts=facts, retired_revisions=self.retired_revisions.union(retired))
@@ -222,7 +222,6 @@ class Library:
         return replace(self, stored=tuple(updated if c.id == updated.id else c for c in self.stored))
 
     def finalize_concepts(self) -> "Library":
-        """Return the library in which no concept is provisional."""
         if not any(concept.provisional for concept in self.stored):
             return self
         return replace(self, stored=tuple(replace(concept, provisional=False) for concept in self.stored))
@@ -265,7 +264,7 @@ class Library:
             previous_weights={},
             final_run=run - 1 if self.previous_weights else self.final_run,
             run_count=run - 1,
-            negatives=self.negatives and self.negatives.select(self.negatives.run != run),
+            negatives=self.negatives and self.negatives.select_rows(self.negatives.run != run),
         )
 
     def drop_replaced(self) -> "Library":

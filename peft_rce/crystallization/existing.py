@@ -64,7 +64,7 @@ def crystallized_in(config: PeftConfig) -> tuple[str, ...]:
 
 def load_lora_config(name: Name) -> tuple[str, LoraConfig]:
     """Return the directory or Hub id of a plain LoRA, and its config."""
-    location = AdapterLocation.resolve(name)
+    location = AdapterLocation.resolve_name(name)
     if not (fields := location.read_json(CONFIG_NAME)):
         raise LoadError(f"{location.name} is not an adapter: it has no {CONFIG_NAME}")
     with raise_as_adapter_error(f"load the config of {location.name}"):
@@ -76,7 +76,7 @@ def load_saved_lora(name: Name, model: PreTrainedModel) -> ExistingLora:
     """Return a saved LoRA under the module names of `model`."""
     path, config = load_lora_config(name)
     pairs: dict[str, dict[str, Tensor]] = {}
-    for key, tensor in AdapterLocation.resolve(path).load_weights().items():
+    for key, tensor in AdapterLocation.resolve_name(path).load_weights().items():
         key = key.removeprefix(PREFIX)
         if match := _FACTOR_KEY.fullmatch(key):
             pairs.setdefault(match[1], {})[match[2] or match[3]] = tensor.float()

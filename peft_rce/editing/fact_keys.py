@@ -76,7 +76,7 @@ def create_phrasing_keys(
     assert space is not None
     rows, similarities, prompts = [], [], [phrasing.routed_ids for phrasing in phrasings]
     for features, _, _ in pool_sequences(runner, library, prompts):
-        rows.append(features.select(-1).pack_vectors().half())
+        rows.append(features.select_rows(-1).pack_vectors().half())
         similarities.append((features.rare @ features.rare[-1]).cpu())
         progress("computing keys", len(rows), len(phrasings))
     features = space.unpack_features(torch.stack(rows).cpu())
@@ -89,7 +89,7 @@ def create_phrasing_keys(
     vectors |= {"content": features.rare, "suffix": vectors["suffix"] * (trigger == Trigger.SUFFIX)[:, None]}
     vectors |= {} if embeddings is None else {"embedding": embeddings[:, 0]}
     uids = dict(zip(map(tuple, prompts), create_uids(len(prompts)).tolist(), strict=True))
-    keys = RoutingKeys.create(
+    keys = RoutingKeys.from_columns(
         **vectors,
         suffix_threshold=torch.where(trigger == Trigger.SUFFIX, MAX_SUFFIX_THRESHOLD, NO_THRESHOLD),
         trigger=trigger,
@@ -138,7 +138,7 @@ def fit_thresholds(
 
     A key that is near the keys of other facts shares words with many prompts, so it needs a higher threshold.
     """
-    others = keys if table is None else RoutingKeys.concatenate([table.keys.select(table.phrasing_mask), keys])
+    others = keys if table is None else RoutingKeys.concatenate([table.keys.select_rows(table.phrasing_mask), keys])
     contents, groups, crowding = (
         functional.normalize(others.content.to(device, torch.float32)),
         others.group.to(device),
@@ -164,11 +164,11 @@ def merge_keys(
     A key that is replaced passes its thresholds on, so that a correction reaches the prompts that had the old answer
     and no prompt of an erased fact. `answer_lengths` (fact count,) is 0 for a fact that does not change.
     """
-    stored = new_keys.select(slice(0)) if table is None else table.keys
+    stored = new_keys.select_rows(slice(0)) if table is None else table.keys
     keys = _replace_keys(stored, new_keys, keeps_thresholds=True)
     # Keys of format 2 have other features, so they keep their own mean.
     means = _create_mean_keys(
-        keys.select((answer_lengths[keys.group] > 0) & (keys.count == 1) & keys.whole.any(1)), new_keys, generic
+        keys.select_rows((answer_lengths[keys.group] > 0) & (keys.count == 1) & keys.whole.any(1)), new_keys, generic
     )
     keys = _replace_keys(keys, means, keeps_thresholds=False)
     slack = torch.tensor([_HOLD_SLACK[trigger] for trigger in Trigger])
@@ -184,7 +184,7 @@ def _replace_keys(stored: RoutingKeys, new_keys: RoutingKeys, *, keeps_threshold
         return list(zip(*(column.tolist() for column in columns), strict=True))
 
     candidates = torch.isin(stored.group, new_keys.group).nonzero()[:, 0]
-    positions = dict(zip(identify_keys(stored.select(candidates)), candidates.tolist(), strict=True))
+    positions = dict(zip(identify_keys(stored.select_rows(candidates)), candidates.tolist(), strict=True))
     thresholds, is_kept = (
         {name: getattr(new_keys, name).clone() for name in THRESHOLD_NAMES},
         torch.ones(len(stored), dtype=torch.bool),
@@ -195,7 +195,7 @@ def _replace_keys(stored: RoutingKeys, new_keys: RoutingKeys, *, keeps_threshold
             for name, values in thresholds.items():
                 old = getattr(stored, name)[position]
                 values[index] = old if keeps_thresholds and old > NO_THRESHOLD else values[index].maximum(old)
-    return RoutingKeys.concatenate([stored.select(is_kept), replace(new_keys, **thresholds)])
+    return RoutingKeys.concatenate([stored.select_rows(is_kept), replace(new_keys, **thresholds)])
 
 
 def _create_mean_keys(keys: RoutingKeys, new_keys: RoutingKeys, generic: GenericRequests) -> RoutingKeys:
@@ -208,7 +208,7 @@ def _create_mean_keys(keys: RoutingKeys, new_keys: RoutingKeys, generic: Generic
     clusters = [
         c for c in group_indices(range(len(keys)), kinds.__getitem__) if len(c) > 1 and int(keys.uid[c[-1]]) in new_uids
     ]
-    latest = keys.select(torch.tensor([indices[-1] for indices in clusters], dtype=torch.long))
+    latest = keys.select_rows(torch.tensor([indices[-1] for indices in clusters], dtype=torch.long))
     if not clusters:
         return latest
     columns: dict[str, list[Tensor]] = defaultdict(list)
@@ -228,7 +228,7 @@ def _create_mean_keys(keys: RoutingKeys, new_keys: RoutingKeys, generic: Generic
     threshold = generic.find_nearest(tensors["content"], latest.uid).mean(1).lerp(torch.ones(()), _MEAN_FRACTION)
     threshold = threshold.maximum(_COHESION_WEIGHT * tensors.pop("cohesion").square()).clamp(min=_MIN_MEAN_THRESHOLD)
     threshold = threshold - _CONFIRMED_SLACK * tensors["embedding"].any(1)
-    return RoutingKeys.create(
+    return RoutingKeys.from_columns(
         threshold=torch.where(latest.trigger == Trigger.ANYWHERE, tensors.pop("strictest"), threshold),
         embedding_threshold=compute_mean_threshold(tensors["embedding"]),
         count=torch.tensor([len(indices) for indices in clusters]),

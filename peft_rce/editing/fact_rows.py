@@ -113,7 +113,7 @@ def find_prompt_owners(table: FactTable | None, uids: Sequence[int]) -> dict[int
     owners: dict[int, list[str]] = defaultdict(list)
     if table is not None:
         is_found = torch.isin(table.keys.uid, torch.tensor(uids, dtype=torch.long))
-        found = table.keys.select(is_found & table.phrasing_mask)
+        found = table.keys.select_rows(is_found & table.phrasing_mask)
         for uid, index in zip(found.uid.tolist(), found.group.tolist(), strict=True):
             owners[uid].append(table.ids[index])
     return owners

@@ -63,7 +63,7 @@ def describe_superseded(
     if not updates or (router := get_router(library, device := torch.device("cpu"))) is None:
         return messages
     rows = [(phrasing, update.id) for update in updates for phrasing in update.phrasings.values()]
-    requests = requests.select([phrasing.row_index for phrasing, _ in rows]).to(device)
+    requests = requests.select_rows([phrasing.row_index for phrasing, _ in rows]).to(device)
     indices = router.match_requests(requests, None, create_known_embedder(requests), strictness).key_index
     for (phrasing, fact_id), index in zip(rows, indices.tolist(), strict=True):
         if index >= 0 and (owner := _describe_target(library, int(router.targets[index]))) != f"fact {fact_id!r}":

@@ -161,11 +161,11 @@ class _TableBuilder:
         answer_lengths[numbers] = torch.tensor([len(update.latest.answer_ids) for update in updates])
         pairs = sorted((p.row_index, indices[update.id]) for update in updates for p in update.phrasings.values())
         row_indices, groups = torch.tensor(pairs).unbind(1)
-        new_keys = replace(self.keys.select(row_indices), group=groups)
+        new_keys = replace(self.keys.select_rows(row_indices), group=groups)
         keys = merge_keys(table, new_keys, answer_lengths, self.generic)
         is_updated = answer_lengths[keys.group] > 0
         excluded, library = exclude_negatives(
-            self.runner, self.library, keys.select(is_updated), self.negatives, is_fact=True
+            self.runner, self.library, keys.select_rows(is_updated), self.negatives, is_fact=True
         )
         keys = replace(
             keys,

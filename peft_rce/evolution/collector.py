@@ -207,7 +207,7 @@ class StatisticsCollector:
         own = [(e, *sample) for e in examples for sample in list_positive_samples(e, bos_token_id)]
         locations = [(e.batch_index, int(e.positions[_get_feature_offset(e)])) for e in examples]
         locations += [(example.batch_index, int(example.positions[offset])) for example, offset, _ in own]
-        packed = forward.pooled.features.select(upload_tensor(locations, self._device).unbind(1)).pack_vectors()
+        packed = forward.pooled.features.select_rows(upload_tensor(locations, self._device).unbind(1)).pack_vectors()
         features, records = compute_auxiliary_samples(
             runner, forward.library, examples, self._plan.auxiliary, self._plan.step
         )
@@ -217,7 +217,7 @@ class StatisticsCollector:
             prompts, pool_sequences(runner, forward.library, [p for _, p in prompts]), strict=True
         ):
             record = list_positive_samples(example, None)[0][1]
-            features.append(pooled.features.select(slice(-1, None)).pack_vectors())
+            features.append(pooled.features.select_rows(slice(-1, None)).pack_vectors())
             records.append(record._replace(role=Role.TRANSFORMED, digest=record.digest // 2 + self._plan.step))
         records = [record for *_, record in own] + records
         samples = torch.cat([packed[len(examples) :], *(part.to(self._device) for part in features)])

@@ -426,7 +426,7 @@ class EvolutionEngine:
         if library.ids != saved["saved_ids"]:
             raise ValueError("this optimizer state belongs to another library; load the adapter saved with it first")
         stored = tuple(replace(c, usage=saved["usage"][c.id]) for c in library.stored if c.id in saved["usage"])
-        negatives = library.negatives and library.negatives.select(
+        negatives = library.negatives and library.negatives.select_rows(
             torch.arange(len(library.negatives.run)) < saved["negative_count"]
         )
         self.set_library(replace(library, stored=stored, negatives=negatives, events=library.events[: -len(events)]))

@@ -58,7 +58,7 @@ class KeyAssigner:
         old_keys = dict(zip(positives, self._match_samples(library, fitter)[0], strict=True))
         attracted = group_indices(positives, lambda index: (old_keys[index], buffer.records[index].trigger))
         subsets = [Cluster(m, 0) for m in attracted if old_keys[m[0]] >= 0 and len(m) >= MIN_GROUP_SIZE]
-        prompts = fitter.get_requests().select(positives).to("cpu")
+        prompts = fitter.get_requests().select_rows(positives).to("cpu")
         superseded = find_superseded_keys(library, fitter.create_means(clusters + subsets), prompts)
 
         keys = fitter.create_keys(clusters, None if embeddings is None else embeddings[:, 0])
@@ -105,7 +105,7 @@ class KeyAssigner:
 
     def _match_samples(self, library: Library, fitter: KeyFitter) -> tuple[list[int], list[int]]:
         """Return the key and the entry of `Router.targets` that `library` selects for each positive sample, or -1."""
-        requests, device = fitter.get_requests().select(fitter.positives), fitter.buffer.features.device
+        requests, device = fitter.get_requests().select_rows(fitter.positives), fitter.buffer.features.device
         if (router := get_router(library, device)) is None:
             return [-1] * len(fitter.positives), [-1] * len(fitter.positives)
 

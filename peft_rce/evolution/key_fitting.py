@@ -91,7 +91,7 @@ class KeyFitter:
             t: max(self.records[i].hold for i in self.positives if self.records[i].trigger == t) for t in {*triggers}
         }
         trigger = torch.tensor(triggers)
-        keys = RoutingKeys.create(
+        keys = RoutingKeys.from_columns(
             **self.space.unpack_features(packed.cpu()).get_key_vectors(),
             suffix_threshold=torch.where(trigger == Trigger.SUFFIX, suffix_threshold.cpu(), NO_THRESHOLD),
             trigger=trigger,
@@ -116,7 +116,7 @@ class KeyFitter:
         threshold, is_member = torch.zeros(len(keys)), self._create_membership(clusters).cpu() > 0
         for numbers in group_indices(range(len(keys)), keys.trigger.tolist().__getitem__):
             own = [clusters[number] for number in numbers]
-            threshold[numbers] = self._fit_threshold(own, keys.select(torch.tensor(numbers)), requests)
+            threshold[numbers] = self._fit_threshold(own, keys.select_rows(torch.tensor(numbers)), requests)
         is_first = torch.tensor([self.records[cluster.members[0]].role == Role.FIRST_TOKEN for cluster in clusters])
         keys = replace(
             keys, threshold=torch.where(is_first, _FIRST_TOKEN_CLOSENESS * keys.content.float().norm(dim=1), threshold)

@@ -63,7 +63,7 @@ def _merge_gates(library: Library, first: Concept, second: Concept, weight: floa
     if not isinstance(second.gate, KeyGate):
         return LinearProbes(*map(torch.lerp, vars(second.gate).values(), vars(first.gate).values(), [weight] * 4))
     first_keys, second_keys = (library.select_active_keys(concept) for concept in (first, second))
-    first_keys = first_keys.select(~have_same_prompts(first_keys, second_keys).any(1))
+    first_keys = first_keys.select_rows(~have_same_prompts(first_keys, second_keys).any(1))
     first_keys = replace(first_keys, group=first_keys.group + second_keys.group.max() + 1)
     assert isinstance(first.gate, KeyGate)
     vetoes = torch.cat([second.gate.vetoes, first.gate.vetoes])

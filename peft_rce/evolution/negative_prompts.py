@@ -76,7 +76,7 @@ def exclude_negatives(
     # The features of consecutive tokens would give the text away, so only those that matter are stored.
     is_stored = _find_accepted(keys, requests, is_fact=is_fact)
     is_stored[ends] = True
-    stored = concatenate_negatives(library.negatives, Negatives.from_requests(requests.select(is_stored), run))
+    stored = concatenate_negatives(library.negatives, Negatives.from_requests(requests.select_rows(is_stored), run))
     return exclude_requests(keys, requests, is_fact=is_fact), replace(library, negatives=stored)
 
 
@@ -108,7 +108,7 @@ def create_vetoes(library: Library, keys: RoutingKeys, positives: Tensor | None 
     if library.negatives is None or keys.is_narrow.all():
         return torch.zeros(0, library.space.feature_size + 1, dtype=torch.float16)
     requests = library.negatives.to_requests(library.space.feature_sizes)
-    is_accepted = _find_accepted(keys.select(keys.is_narrow == 0), requests, margin=1 - _MIN_VETO_SIMILARITY)
+    is_accepted = _find_accepted(keys.select_rows(keys.is_narrow == 0), requests, margin=1 - _MIN_VETO_SIMILARITY)
     content = functional.normalize(requests.features.content[is_accepted])
     nearest = (content @ (keys.content.float() if positives is None else positives.cpu()).T).amax(1, keepdim=True)
     estimate = nearest + (positives is None) * _NEAREST_PROMPT_FRACTION * (1 - nearest)
@@ -139,13 +139,13 @@ def apply_negatives(library: Library, other: Library) -> Library:
                 is_replaced[list(concept.supersedes.get(id, ()))] = True
                 # Format-2 concepts share their vetoes.
                 is_replaced |= gate.scatter_weight is None and earlier.scatter_weight is None
-                is_kept &= ~_find_accepted(earlier.keys.select(is_replaced), requests)
-            source = replace(other, negatives=negatives.select(is_kept))
+                is_kept &= ~_find_accepted(earlier.keys.select_rows(is_replaced), requests)
+            source = replace(other, negatives=negatives.select_rows(is_kept))
             keys = _exclude_stored(source, keys, is_fact=False)
             vetoes.append(create_vetoes(source, keys))
             if (
                 concept.id in library.ids
-                and (is_kept & _find_accepted(keys.select(keys.is_narrow == 0), requests)).any()
+                and (is_kept & _find_accepted(keys.select_rows(keys.is_narrow == 0), requests)).any()
             ):
                 logger.warning(
                     "concept %s now rejects negatives of the other library; if it was trained on them, train it again",

@@ -162,4 +162,4 @@ def _fit_key_space(library: Library, runner: Runner) -> KeySpace:
         states = [found[layer] for found in runner.compute_states([*first_tokens, *sequences], [layer])]
         with use_plain_tensors(states[0].device):
             later_states = [state[start:] for state, start in zip(states[len(first_tokens) :], offsets, strict=True)]
-            return KeySpace.fit(layer, torch.cat(later_states), torch.cat(states[: len(first_tokens)]))
+            return KeySpace.from_states(layer, torch.cat(later_states), torch.cat(states[: len(first_tokens)]))

@@ -145,7 +145,7 @@ def compute_auxiliary_samples(
     features, records = [], []
     for (_, record), pooled in zip(jobs, pool_sequences(runner, library, [ids for ids, _ in jobs]), strict=True):
         span = slice(None, None, _PASSAGE_STRIDE) if record.role == Role.NEGATIVE_TEXT else slice(-1, None)
-        features.append(pooled.features.select(span).pack_vectors())
+        features.append(pooled.features.select_rows(span).pack_vectors())
         records += [record] * len(features[-1])
     return features, records
 
@@ -175,7 +175,7 @@ class SampleBuffer:
     head_rows: dict[int, Tensor] = field(default_factory=dict)
 
     @classmethod
-    def create(cls, space: KeySpace, device: torch.device) -> "SampleBuffer":
+    def from_space(cls, space: KeySpace, device: torch.device) -> "SampleBuffer":
         features = torch.zeros(0, sum(space.feature_sizes), device=device)
         return cls.from_samples(features, [], [], [0] * len(Role))
 

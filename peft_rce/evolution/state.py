@@ -108,7 +108,7 @@ class CandidateState:
     @classmethod
     def from_spawn(cls, spawn: Spawn, library: Library, run: int, kl_multiplier: float) -> "CandidateState":
         weights, parents, pooled_state, reconstruction_gain, edits_prompt = spawn
-        buffer = None if library.space is None else SampleBuffer.create(library.space, pooled_state.device)
+        buffer = None if library.space is None else SampleBuffer.from_space(library.space, pooled_state.device)
         return cls(
             library.steps, run, parents, pooled_state, reconstruction_gain, weights, kl_multiplier, buffer, edits_prompt
         )

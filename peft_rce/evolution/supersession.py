@@ -35,7 +35,7 @@ def have_same_prompts(first: RoutingKeys, second: RoutingKeys) -> Tensor:
 
 
 def _create_prompt_keys(prompts: Requests, content: Tensor, trigger: Tensor) -> RoutingKeys:
-    return RoutingKeys.create(**prompts.features.get_key_vectors() | {"content": content}, trigger=trigger)
+    return RoutingKeys.from_columns(**prompts.features.get_key_vectors() | {"content": content}, trigger=trigger)
 
 
 def _are_means_of(keys: RoutingKeys, prompts: Requests) -> Tensor:
@@ -75,7 +75,7 @@ def find_superseded_keys(library: Library, prototypes: RoutingKeys, prompts: Req
         if indices := (is_same & is_active).nonzero().flatten().tolist():
             superseded[concept.id] = set(indices)
     if library.facts is not None:
-        keys = library.facts.keys.select(library.facts.phrasing_mask)
+        keys = library.facts.keys.select_rows(library.facts.phrasing_mask)
         for trigger in keys.trigger.unique():
             triggers = torch.where(prompts.reply_mask, int(Trigger.REPLY), trigger.clamp(min=int(Trigger.SUFFIX)))
             pairs = find_identical_keys(keys, _create_prompt_keys(prompts, prompts.features.rare, triggers))

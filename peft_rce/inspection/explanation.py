@@ -204,7 +204,7 @@ class _KeyScorer:
     def _score_keys(self, position: int) -> dict[str, Tensor]:
         """Return tensors (m,) for every key at one token. Those of the encoder are NaN where a key does not need it."""
         requests = Requests(
-            self.pooled.features.select((slice(None), position)), self.pooled.turns.reply_start[:, position]
+            self.pooled.features.select_rows((slice(None), position)), self.pooled.turns.reply_start[:, position]
         )
         names = "score", "threshold", "has_ending", "has_context", "encoder_score", "encoder_threshold"
         result = {name: torch.full_like(self.router.targets, math.nan, dtype=torch.float32) for name in names}

@@ -74,7 +74,6 @@ class RouterStateLayer(upstream.DummyLayer):
 
 
 def find_cache(values: Iterable[object]) -> Cache | None:
-    """Return the first KV cache among `values`, or None."""
     return next((value for value in values if isinstance(value, Cache)), None)
 
 

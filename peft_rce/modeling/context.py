@@ -176,7 +176,6 @@ def run_auxiliary(auxiliary: AuxiliaryForward) -> Iterator[None]:
 
 
 def get_tensor(arguments: Mapping[str, object], name: str) -> Tensor | None:
-    """Return the argument `name`, or None if it is absent or not a tensor."""
     value = arguments.get(name)
     return value if isinstance(value, Tensor) else None
 

@@ -79,7 +79,7 @@ def load_encoder(name: str, revision: str | None, device: torch.device) -> Sente
     """Return the encoder in a directory or a Hub repository, which is loaded once, or raise `LoadError`."""
     logger.info("loading the sentence encoder %s", name)
     try:
-        location = Location.resolve(name, revision=revision)
+        location = Location.resolve_name(name, revision=revision)
         if (pinned := location.pin_revision("config.json")) is None:
             raise LoadError("it has no config.json")
         return SentenceEncoder(pinned, device)

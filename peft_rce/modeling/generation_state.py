@@ -34,7 +34,6 @@ class Generation:
     replies: dict[str, ReplyForward | None] | None = None
 
     def get_prompt_mask(self, cache: Cache | None, batch: TokenBatch) -> Tensor | bool:
-        """Return the `prompt_mask` of a pass."""
         if self.prompt_length is None:
             return cache is None or cache is not self.cache
         columns = torch.arange(batch.input_ids.shape[1], device=batch.input_ids.device)

@@ -103,13 +103,13 @@ class Negatives:
         features = PooledFeatures(*self.features.split(sizes, dim=1))
         return Requests(features, self.is_reply > 0, self.embeddings if self.embeddings.numel() else None).to(device)
 
-    def select(self, mask: Tensor) -> "Negatives | None":
+    def select_rows(self, mask: Tensor) -> "Negatives | None":
         return Negatives(*(tensor[mask] for tensor in vars(self).values())) if mask.any() else None
 
     def remove_known(self, other: "Negatives | None") -> "Negatives | None":
         """Return the requests that `other` lacks."""
         known = set() if other is None else {row.numpy().tobytes() for row in other.features}
-        return self.select(torch.tensor([row.numpy().tobytes() not in known for row in self.features]))
+        return self.select_rows(torch.tensor([row.numpy().tobytes() not in known for row in self.features]))
 
 
 def concatenate_negatives(first: Negatives | None, second: Negatives | None) -> Negatives | None:

@@ -32,7 +32,9 @@ class PooledFeatures(NamedTuple):
     rare: Tensor
     mean: Tensor
 
-    def select(self, index: Tensor | int | slice | list[int] | tuple[Tensor | int | slice, ...]) -> "PooledFeatures":
+    def select_rows(
+        self, index: Tensor | int | slice | list[int] | tuple[Tensor | int | slice, ...]
+    ) -> "PooledFeatures":
         """Return the features at `index` of the leading axes."""
         return PooledFeatures._make(tensor[index] for tensor in self)
 
@@ -59,9 +61,9 @@ class Requests(NamedTuple):
     reply_mask: Tensor
     embeddings: Tensor | None = None
 
-    def select(self, index: Tensor | slice | list[int]) -> "Requests":
+    def select_rows(self, index: Tensor | slice | list[int]) -> "Requests":
         embeddings = None if self.embeddings is None else self.embeddings[index]
-        return Requests(self.features.select(index), self.reply_mask[index], embeddings)
+        return Requests(self.features.select_rows(index), self.reply_mask[index], embeddings)
 
     def to(self, device: torch.device | str) -> "Requests":
         """Return the requests in float32 on `device`."""

@@ -95,7 +95,7 @@ class RoutingKeys:
         return len(self.content)
 
     @classmethod
-    def create(cls, content: Tensor, **columns: Tensor) -> "RoutingKeys":
+    def from_columns(cls, content: Tensor, **columns: Tensor) -> "RoutingKeys":
         """Return keys in the stored precision, from tensors on the CPU. An omitted column sets no condition."""
         count, columns = len(content), columns | {"content": content}
         zeros = torch.zeros(count, dtype=torch.long, device="cpu")
@@ -116,7 +116,7 @@ class RoutingKeys:
         """(m,), True for the keys that need the sentence encoder."""
         return self.embedding.any(1)
 
-    def select(self, index: Tensor | slice) -> "RoutingKeys":
+    def select_rows(self, index: Tensor | slice) -> "RoutingKeys":
         return RoutingKeys(**{name: tensor[index] for name, tensor in vars(self).items()})
 
     def to(self, device: torch.device | str) -> "RoutingKeys":
@@ -161,7 +161,7 @@ def find_identical_keys(first: RoutingKeys, second: RoutingKeys) -> list[tuple[i
     for start in range(0, len(first), _IDENTITY_CHUNK_LENGTH):
         chunk = functional.normalize(first.content[start : start + _IDENTITY_CHUNK_LENGTH].float())
         rows, columns = (chunk @ contents.T >= IDENTITY_SIMILARITY).nonzero().unbind(1)
-        left, right = first.select(rows + start), second.select(columns)
+        left, right = first.select_rows(rows + start), second.select_rows(columns)
         is_same = (left.trigger == right.trigger) & (left.count == right.count)
         for name in _IDENTITY_NAMES:
             a, b = concatenate_rows([getattr(left, name), getattr(right, name)]).float().tensor_split(2)

@@ -109,7 +109,7 @@ class Router:
                 match = KeyMatch(*table.map_chunks(match_keys, requests))
             elif embedded is not None:
                 rows, embeddings = embedded
-                found = table.map_chunks(match_keys, requests.select(rows)._replace(embeddings=embeddings))
+                found = table.map_chunks(match_keys, requests.select_rows(rows)._replace(embeddings=embeddings))
                 match = KeyMatch._make(old.index_copy(0, rows, new) for old, new in zip(narrow, found, strict=True))
             else:
                 continue

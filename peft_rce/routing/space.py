@@ -60,7 +60,7 @@ class KeySpace:
     encoder: EncoderSpec | None = None
 
     @classmethod
-    def fit(cls, layer: int, states: Tensor, first_states: Tensor) -> "KeySpace":
+    def from_states(cls, layer: int, states: Tensor, first_states: Tensor) -> "KeySpace":
         """Fit the space to generic text.
 
         Args:

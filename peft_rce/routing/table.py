@@ -156,7 +156,7 @@ class KeyTable:
         count, length = len(requests.reply_mask), max(_MAX_SCORE_ELEMENTS // len(self.indices), 1)
         if count <= length:
             return list(function(requests))
-        parts = [function(requests.select(slice(start, start + length))) for start in range(0, count, length)]
+        parts = [function(requests.select_rows(slice(start, start + length))) for start in range(0, count, length)]
         return [torch.cat(tensors) for tensors in zip(*parts, strict=True)]
 
     def compare_vectors(self, requests: Requests, name: str) -> tuple[Tensor, Tensor]:

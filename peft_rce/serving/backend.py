@@ -109,7 +109,6 @@ class Backend:
             raise RequestError(502, "the backend's response is not that of vLLM or llama-server") from None
 
     async def fetch_catalog(self, client: httpx2.AsyncClient | None = None) -> LoraCatalog:
-        """Return the backend's current LoRAs."""
         client = client or self._client
         with self._convert_errors():
             if (response := await _send_request(client, "/lora-adapters")).status_code != 404:

@@ -19,7 +19,6 @@ class RequestError(Exception):
         self.status, self.param, self.code = status, param, code or HTTPStatus(status).name.lower()
 
     def to_json(self) -> JSONObject:
-        """Return the response body."""
         error_type = "invalid_request_error" if self.status < 500 else "server_error"
         return {"error": {"message": str(self), "type": error_type, "param": self.param, "code": self.code}}
 

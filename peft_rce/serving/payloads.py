@@ -15,8 +15,6 @@ type Payload = dict[str, Any]
 
 
 class TokenLogprob(NamedTuple):
-    """The bytes of a token, and its log-probability."""
-
     data: bytes
     logprob: float
 

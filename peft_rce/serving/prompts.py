@@ -59,6 +59,5 @@ class PromptEncoder:
 
 
 def create_chat_template(tokenizer: PreTrainedTokenizerBase, request: ChatRequest) -> ChatTemplate:
-    """Return the chat template with the variables of `request`."""
     variables = request.template_variables
     return ChatTemplate(tokenizer, variables) if variables else get_chat_template(tokenizer)

@@ -50,7 +50,6 @@ class LocalModel:
             raise create_field_error("tools", problem)
 
     async def complete_prompt(self, prompt: Prompt) -> AsyncGenerator[Payload]:
-        """Implement `Service.complete_prompt`."""
         request, constraint = prompt.request, None
         if not all(0 <= token_id < self._vocab_size for token_id in request.logit_bias or ()):
             raise create_field_error("logit_bias", f"its keys must be token ids from 0 to {self._vocab_size - 1}")

@@ -62,7 +62,7 @@ class AdapterVersion:
         assert location is not None
         if not location.is_remote:
             # All files must come from one directory, even if a symbolic link changes meanwhile.
-            location = Location.resolve(Path(location.name))
+            location = Location.resolve_name(Path(location.name))
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as directory:
             # Loaded tensors can map their file, so overwriting the original in place would change a live library.
             weights_path = Path(shutil.copy(find_adapter_weights(location), directory))

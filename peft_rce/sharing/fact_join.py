@@ -33,7 +33,7 @@ def join_facts(library: Library, incoming: Library, origin: str) -> Library:
             for column in table.revisions.T
         )
         _report_facts("%d facts stay erased, such as %r", erased)
-        erased_keys.append(table.keys.select(table.find_keys(erased)))
+        erased_keys.append(table.keys.select_rows(table.find_keys(erased)))
         kept = table.remove_facts(erased + outdated)
         tables[index] = kept and _exclude_negatives(kept, other, space)
     own, new = tables

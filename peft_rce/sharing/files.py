@@ -55,8 +55,8 @@ class AdapterLocation(Location):
     def from_name(
         cls, name: Name, *, revision: str | None = None, subfolder: str | None = None, token: Token = None
     ) -> "AdapterLocation":
-        """Return `Location.resolve` of the arguments, pinned to a commit. Raise `LoadError` if it is no adapter."""
-        location = cls.resolve(name, revision=revision, subfolder=subfolder, token=token)
+        """Return the result of `resolve_name`, pinned to a commit. Raise `LoadError` if it is no adapter."""
+        location = cls.resolve_name(name, revision=revision, subfolder=subfolder, token=token)
         if (pinned_location := location.pin_revision(CONFIG_NAME)) is None:
             raise LoadError(f"it has no {PurePosixPath(location.subfolder, CONFIG_NAME)}")
         return pinned_location

@@ -21,7 +21,7 @@ def stage_files(output_directory: Path, *, overwrite: bool = True) -> Iterator[P
     if not overwrite:
         require_empty_directory(output_directory)
     output_directory.mkdir(parents=True, exist_ok=True)
-    with StagedFiles.create(output_directory) as staged:
+    with StagedFiles.begin_save(output_directory) as staged:
         yield staged.directory
         if not overwrite:
             require_empty_directory(output_directory, ignored_names=[staged.root.name, staged.lock_path.name])

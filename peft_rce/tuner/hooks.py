@@ -73,7 +73,6 @@ class ModelHooks:
         decoder.model.generate = partial(generate_replies, decoder.model, self._get_libraries)
 
     def remove_hooks(self) -> None:
-        """Restore the model."""
         for handle in self._hooks + [handle for _, handles in self._module_hooks.values() for handle in handles]:
             handle.remove()
         self._hooks, self._module_hooks = [], {}

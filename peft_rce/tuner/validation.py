@@ -41,7 +41,6 @@ def check_training_pass(parameters: CandidateParameters, *, is_replica: bool) ->
 
 
 def check_training_arguments(args: "TrainingArguments") -> None:
-    """Raise `SetupError` for a setup that is detectable in `args`."""
     _check_accelerator()
     optimizer = str(getattr(args.optim, "value", args.optim))
     if "lomo" in optimizer or "layerwise" in optimizer:

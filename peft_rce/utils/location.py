@@ -41,7 +41,7 @@ class Location:
     token: Token = field(default=None, repr=False)
 
     @classmethod
-    def resolve(
+    def resolve_name(
         cls, name: Name, *, revision: str | None = None, subfolder: str | None = None, token: Token = None
     ) -> Self:
         """Return the directory `name` if it exists, and otherwise the Hub repository. A `Path` is never a Hub id."""

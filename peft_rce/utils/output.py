@@ -59,7 +59,7 @@ class StagedFiles:
 
     @classmethod
     @contextmanager
-    def create(cls, output_directory: Path) -> Iterator["StagedFiles"]:
+    def begin_save(cls, output_directory: Path) -> Iterator["StagedFiles"]:
         """Yield an instance with an empty `directory`, and delete what was not published afterwards."""
         undo_killed_saves(output_directory)
         staged = cls(output_directory / f"{STAGING_PREFIX}{uuid.uuid4().hex}")
@@ -136,6 +136,6 @@ def undo_killed_saves(output_directory: Path) -> None:
 
 def write_text_atomically(path: Path, text: str) -> None:
     """Replace the file `path` with `text`. An interrupted write leaves the previous file."""
-    with StagedFiles.create(path.parent) as staged:
+    with StagedFiles.begin_save(path.parent) as staged:
         (staged.directory / path.name).write_text(text, encoding="utf-8")
         (staged.directory / path.name).replace(path)

@@ -182,7 +182,7 @@ def test_train_with_a_shared_system_prompt_gives_the_keys_of_a_plain_loop(tmp_pa
 
     [actual], [expected] = ([c.gate.keys for c in m.concepts] for m in (load_model(tmp_path / "out"), model))
     assert len(actual) == len(expected)
-    actual = actual.select(torch.cdist(expected.content.float(), actual.content.float()).argmin(1))
+    actual = actual.select_rows(torch.cdist(expected.content.float(), actual.content.float()).argmin(1))
     assert expected.system[:, :-1].any(1).all()
     for name in ("content", "prefix", "suffix", "system", "previous", "whole", "count", "trigger"):
         assert_close(getattr(actual, name), getattr(expected, name), atol=2e-3, rtol=0)

@@ -77,10 +77,10 @@ def add_random_fact(model, tokenizer, prompt, fact_id):
     states = model.concepts.runner.compute_states([input_ids], [layer])[0][layer][None]
     batch = TokenBatch.from_input_ids(torch.tensor([input_ids]))
     features = (
-        get_pooler(library, torch.device("cpu")).pool_features(states, batch).features.select((0, slice(-1, None)))
+        get_pooler(library, torch.device("cpu")).pool_features(states, batch).features.select_rows((0, slice(-1, None)))
     )
     keys = replace(
-        library.concepts[0].gate.keys.select(slice(1)),
+        library.concepts[0].gate.keys.select_rows(slice(1)),
         content=features.rare.half(),
         prefix=features.prefix[:, :0].half(),
         suffix=features.suffix.half(),

@@ -162,7 +162,7 @@ def test_a_name_is_shown_as_text(directory, joined_model, name):
 def test_the_card_counts_facts_and_omits_their_ids(directory, joined_model, fact_count, has_concepts):
     library = joined_model.concepts.library
     if fact_count:
-        keys = library.concepts[0].gate.keys.select(slice(fact_count))
+        keys = library.concepts[0].gate.keys.select_rows(slice(fact_count))
         keys = replace(keys, prefix=keys.prefix[:, :0], group=torch.arange(fact_count))
         ids = tuple(f"private-{index}" for index in range(fact_count))
         library = replace(

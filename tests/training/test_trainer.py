@@ -89,7 +89,7 @@ def test_packing_and_caching_produce_the_same_concept_as_trainer(name, options, 
         torch.testing.assert_close(concept.edit.tensors, expected_concept.edit.tensors, rtol=2e-3, atol=1e-5)
         # Packing reorders the examples of a batch, and with them the keys and the numbers of their groups.
         actual, expected = (
-            vars(keys.select((keys.content[:, 0].float() + 4 * keys.count).argsort()))
+            vars(keys.select_rows((keys.content[:, 0].float() + 4 * keys.count).argsort()))
             for keys in (concept.gate.keys, expected_concept.gate.keys)
         )
         groups = [keys.pop("group") for keys in (actual, expected)]

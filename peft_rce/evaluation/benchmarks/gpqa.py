@@ -9,7 +9,6 @@ _COLUMNS = ("Question", "Correct Answer", "Incorrect Answer 1", "Incorrect Answe
 
 
 def load_gpqa(options: LoadOptions) -> Suite:
-    """Return the problems of one of `SUBSETS`."""
     subset, variant = options.subset or SUBSETS[0], "cot_zeroshot" if options.cot else "zeroshot"
     table = read_table(options.data, "Idavidrein/gpqa", subset, _COLUMNS, name=subset, split="train")
     records = select_text_columns(table, _COLUMNS, options.limit)

@@ -13,7 +13,6 @@ _FINAL_ANSWER = re.compile(r"The final answer is \$(.+?)\$\. I hope", re.DOTALL)
 
 
 def load_gsm8k(options: LoadOptions) -> Suite:
-    """Return the problems of one split of GSM8K."""
     columns = ("question", "answer")
     table = read_table(options.data, "openai/gsm8k", options.split, columns, name="main", split=options.split)
     records = select_text_columns(table, columns, options.limit)

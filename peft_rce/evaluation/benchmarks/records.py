@@ -88,7 +88,6 @@ def get_text(record: Record, column: str) -> str:
 
 
 def find_value(record: Record, column: str) -> object:
-    """Return the value of `column`, or None if `record` has no such column."""
     return record.values.get(column) if isinstance(record.values, dict) else None
 
 

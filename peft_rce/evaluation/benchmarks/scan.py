@@ -17,7 +17,6 @@ _MAX_ANSWER_TOKENS = 512
 
 
 def load_scan(options: LoadOptions) -> Suite:
-    """Return the problems of one split of one of `SUBSETS`."""
     subset, split = options.subset or SUBSETS[0], options.split
     if path := resolve_local_path(options.data):
         name = f"tasks_{split}_{subset}.txt"
