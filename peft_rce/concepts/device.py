@@ -39,10 +39,15 @@ def _cache_in_library[*Args, Value](create: Callable[[Library, *Args], Value]) -
     """Return `create`, which then runs once for each library and arguments. The last argument is a device."""
     name = create.__name__
 
+    # `torch.compile` cannot trace the stack of contexts.
+    @torch.compiler.disable
+    def store_value(library: Library, *args: *Args) -> None:
+        with use_plain_tensors(cast(tuple[torch.device, ...], args)[-1]):
+            library.cache[name, *args] = create(library, *args)
+
     def get_value(library: Library, *args: *Args) -> Value:
         if (key := (name, *args)) not in library.cache:
-            with use_plain_tensors(cast(torch.device, key[-1])):
-                library.cache[key] = create(library, *args)
+            store_value(library, *args)
         return cast(Value, library.cache[key])
 
     return get_value
