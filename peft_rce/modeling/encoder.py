@@ -77,11 +77,14 @@ class SentenceEncoder:
 @lru_cache(maxsize=4)
 def load_encoder(name: str, revision: str | None, device: torch.device) -> SentenceEncoder:
     """Return the encoder in a directory or a Hub repository, which is loaded once, or raise `LoadError`."""
-    logger.info("loading the sentence encoder %s", name)
     try:
         location = Location.resolve_name(name, revision=revision)
         if (pinned := location.pin_revision("config.json")) is None:
             raise LoadError("it has no config.json")
+        if pinned.revision != revision:
+            # Later calls name the commit, and must find this copy in the cache.
+            return load_encoder(name, pinned.revision, device)
+        logger.info("loading the sentence encoder %s", name)
         return SentenceEncoder(pinned, device)
     except (OSError, ValueError, SafetensorError) as error:
         raise LoadError(
