@@ -107,7 +107,9 @@ class AdapterVersion:
 def _hash_tokenizer(source: ModelSource) -> str:
     """Return a digest of the tokenizer's behavior. Saving a tokenizer again changes its files, such as its padding."""
     location = source.adapter if source.adapter and source.has_adapter_tokenizer() else source.base
-    key = tuple(hash_file(path) for name in TOKENIZER_FILES if (path := location.find_file(name)))
+    # A Hub commit never changes, and looking for the files that it lacks would need a connection.
+    hashes = (hash_file(path) for name in TOKENIZER_FILES if (path := location.find_file(name)))
+    key = (repr(location),) if location.is_remote else tuple(hashes)
     if key not in _TOKENIZER_DIGESTS:
         tokenizer = source.load_tokenizer()
         state = json.loads(tokenizer.backend_tokenizer.to_str()) if tokenizer.is_fast else tokenizer.get_vocab()

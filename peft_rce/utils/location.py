@@ -80,7 +80,9 @@ class Location:
         except RemoteEntryNotFoundError:
             return None
         except LocalEntryNotFoundError as error:
-            if self._is_cached_as_missing(repo_path):
+            # A mirror's status 404 can lack the headers by which the client recognizes a missing file.
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            if status == 404 or self._is_cached_as_missing(repo_path):
                 return None
             raise OfflineError(
                 f"{self.name} is not a local directory, and its {repo_path} is not in the Hub cache, while the Hub is "

@@ -5,10 +5,11 @@ from huggingface_hub import constants, hf_hub_download
 from peft import LoraConfig, get_peft_model
 
 from peft_rce.loading import ModelSource
+from peft_rce.serving.versions import _hash_tokenizer
 from peft_rce.training import TrainingSettings, train
 from peft_rce.utils.output import OutputError
 from tests.sharing.adapters import read_files
-from tests.sharing.hub_server import Repo
+from tests.sharing.hub_server import HubError, Repo
 from tests.tiny import create_tiny_model, save_tiny_model
 
 ROWS = [{"prompt": "sky", "completion": " blue"}]
@@ -66,3 +67,16 @@ def test_offline_commands_use_the_cache_or_report_that_they_are_offline(publish,
     expected = run_cli(*generate).out
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert run_cli(*generate).out == expected
+
+
+def test_status_404_of_a_mirror_is_a_missing_file(publish, monkeypatch):
+    monkeypatch.setattr(
+        HubError, "__init__", lambda self, status, *_, **__: vars(self).update(status=status, headers={})
+    )
+    assert ModelSource.from_names("org/base").base.find_file("tokenizer.model") is None
+
+
+def test_server_identifies_a_cached_tokenizer_offline(publish, monkeypatch):
+    (source := ModelSource.from_names("org/base")).load_tokenizer()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert _hash_tokenizer(source)
