@@ -119,7 +119,8 @@ def _print_library(report: "LibraryReport") -> None:
         print_mechanisms(f"Concept {concept.label}", concept.label_count, concept.edits_prompt)
     if any(concept.provisional for concept in report.concepts):
         stdout.print("* Provisional: saved while it was in training. It applies like any other concept.")
-    for event in [event for event in report.events if event.kind == "supersede"][-_MAX_PRINTED_EVENTS:]:
+    ids = {concept.id for concept in report.concepts}
+    for event in [e for e in report.events if e.kind == "supersede" and e.concept in ids][-_MAX_PRINTED_EVENTS:]:
         stdout.print(escape_line(f"Superseded at step {event.step} by concept {event.concept}: {event.reason}"))
 
 
