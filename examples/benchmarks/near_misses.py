@@ -2,7 +2,7 @@
 
     python examples/benchmarks/near_misses.py [SCENARIO...]
 
-The thresholds were chosen on `airline`, `stadtwerke` and the support data set. The default is the other scenarios.
+The default is the scenarios of `HELD_OUT`. The thresholds were chosen on the others and on the support data set.
 """
 
 import argparse
