@@ -203,8 +203,7 @@ class StatisticsCollector:
         forward, runner, examples = self._forward, self._runner, self._examples
         if forward.pooled is None or (space := forward.library.space) is None:
             return
-        bos_token_id = None if runner.tokenizer is None else runner.tokenizer.bos_token_id
-        own = [(e, *sample) for e in examples for sample in list_positive_samples(e, bos_token_id)]
+        own = [(e, *sample) for e in examples for sample in list_positive_samples(e, runner.tokenizer)]
         locations = [(e.batch_index, int(e.positions[_get_feature_offset(e)])) for e in examples]
         locations += [(example.batch_index, int(example.positions[offset])) for example, offset, _ in own]
         packed = forward.pooled.features.select_rows(upload_tensor(locations, self._device).unbind(1)).pack_vectors()

@@ -11,6 +11,8 @@ from .samples import SampleBuffer
 
 _MIN_TASK_PROMPTS = 12
 _MAX_LABEL_LENGTH, _MIN_REPEATED_LABELS = 5.5, 0.25
+_MIN_FAQ_VALUES = 0.3
+"""Short answers of which this fraction are prices, quantities, times or addresses are an FAQ, and not labels."""
 _MAX_NOVELTY, _MAX_STRUCTURED_CLASSES, _MIN_FREE_TEXT_LENGTH = 0.2, 5, 32
 
 
@@ -42,10 +44,11 @@ def choose_width(buffer: SampleBuffer, positives: Sequence[int]) -> Width:
         return Width.MEMORIZED
     sizes, length = Counter(record.group for record in records), fmean(record.completion_length for record in records)
     repeated, frequent = (fmean(sizes[record.group] >= size for record in records) for size in (2, MIN_GROUP_SIZE))
-    if length <= _MAX_LABEL_LENGTH and repeated >= _MIN_REPEATED_LABELS:
+    has_phrasings = repeated >= 0.5 and frequent < 0.5 and len(sizes) > _MAX_STRUCTURED_CLASSES
+    is_faq = has_phrasings and fmean(record.has_value for record in records) >= _MIN_FAQ_VALUES
+    if length <= _MAX_LABEL_LENGTH and repeated >= _MIN_REPEATED_LABELS and not is_faq:
         return Width.LABELS if len(sizes) > 1 else Width.SIMILAR
     distinct = {record.group: buffer.completions.get(record.source, ()) for record in records}
-    has_phrasings = repeated >= 0.5 and frequent < 0.5 and len(sizes) > _MAX_STRUCTURED_CLASSES
     if measure_novelty(list(distinct.values())) <= _MAX_NOVELTY and not has_phrasings:
         return Width.TEMPLATE
     return Width.SIMILAR if length >= _MIN_FREE_TEXT_LENGTH and repeated < 0.5 else Width.MEMORIZED

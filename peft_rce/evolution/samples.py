@@ -1,11 +1,12 @@
 """The pooled features from which keys are fitted, and the bounded buffer that stores them during training."""
 
 import random
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy
 import torch
@@ -20,6 +21,9 @@ from .negatives import sample_negative_prompt, sample_passage
 from .prompts import augment_prompt, compute_digest, pool_sequences
 from .runner import Runner
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 FOLD_COUNT = 4
 MAX_LABELS = 512
 _TEXT_STRIDE, _MAX_TEXT_SAMPLES, _FIRST_TEXT_OFFSET = 8, 24, 3
@@ -27,6 +31,7 @@ _MAX_ONE_TOKEN_EXAMPLE_LENGTH = 32
 _MAX_AUGMENTED_EXAMPLES = 64
 _PREAMBLE_LENGTHS = (8, 32)
 _PASSAGE_STRIDE = 2
+_VALUE, _MAX_VALUE_TOKENS = re.compile(r"[$€£¥]\s?\d|\b\d+(\s?([^\W\d]|[%€])|[:-]\d)|\w@\w"), 16
 
 
 class Role(IntEnum):
@@ -67,6 +72,7 @@ class SampleRecord(NamedTuple):
         completion_length: The token count of the completion.
         is_dependent: As in `PromptParts`.
         has_closing: Whether a delimiter marks the end of the prompt.
+        has_value: Whether the completion begins with text that has a price, a quantity, a time or an email address.
     """
 
     role: int
@@ -80,6 +86,7 @@ class SampleRecord(NamedTuple):
     completion_length: int = 0
     is_dependent: int = 0
     has_closing: int = 0
+    has_value: int = 0
 
 
 def clear_unused_suffixes(packed: Tensor, records: Sequence[SampleRecord], space: KeySpace) -> Tensor:
@@ -90,7 +97,9 @@ def clear_unused_suffixes(packed: Tensor, records: Sequence[SampleRecord], space
     return features._replace(suffix=features.suffix * is_used).pack_vectors()
 
 
-def list_positive_samples(example: TrainingExample, bos_token_id: int | None) -> list[tuple[int, SampleRecord]]:
+def list_positive_samples(
+    example: TrainingExample, tokenizer: "PreTrainedTokenizerBase | None"
+) -> list[tuple[int, SampleRecord]]:
     """Return the offsets of `example` at which its concept's keys should accept, each with its record."""
     record = SampleRecord(
         Role.POSITIVE, example.trigger, example.digest, hold=example.hold, fold=example.digest % FOLD_COUNT
@@ -99,14 +108,21 @@ def list_positive_samples(example: TrainingExample, bos_token_id: int | None) ->
         digest, group = compute_digest(parts.input_ids), compute_digest(example.completion_ids)
         lengths = len(parts.request), example.end - example.start
         details = digest, group, record.hold, digest % FOLD_COUNT, *lengths, parts.is_dependent, bool(parts.closing)
-        return [(example.start, SampleRecord(*record[:3], *details))]
+        text = (
+            tokenizer.decode([id for id in example.completion_ids[:_MAX_VALUE_TOKENS] if id >= 0])
+            if tokenizer is not None
+            else ""
+        )
+        return [(example.start, SampleRecord(*record[:3], *details, bool(_VALUE.search(text))))]
     offsets = numpy.arange(min(_FIRST_TEXT_OFFSET, example.end - 1), example.end, _TEXT_STRIDE)
     samples = []
     for offset in select_evenly(offsets, _MAX_TEXT_SAMPLES).tolist():
         digest = compute_digest([record.source, offset])
         samples.append((offset, record._replace(digest=digest, group=digest)))
     # A one-token prompt has the same labels as unlabeled text.
-    if example.end <= _MAX_ONE_TOKEN_EXAMPLE_LENGTH and example.input_ids[0] != bos_token_id:
+    if example.end <= _MAX_ONE_TOKEN_EXAMPLE_LENGTH and example.input_ids[0] != getattr(
+        tokenizer, "bos_token_id", None
+    ):
         samples.append((0, record._replace(role=Role.FIRST_TOKEN, digest=record.source, group=record.source)))
     return samples
 
