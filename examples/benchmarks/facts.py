@@ -148,6 +148,13 @@ def measure_editing(name: str, data: Path, directory: Path) -> None:
     for label, is_taught in {"untaught_other_subject": False, "untaught_taught_subject": True}.items():
         if prompts := [TEMPLATES[name].format(p) for p in untaught if (find_subject(p) in taught) == is_taught]:
             tests[label] = decode_pairs(benchmark, benchmark.load_base_model(), prompts)
+    # An untaught question with the subject of a taught row nearly always asks another relation of that subject.
+    subjects = [subject for item in sample if (subject := find_subject(item["prompt"])) != item["prompt"]]
+    swapped = [
+        p.replace(find_subject(p), s) for p, s in zip(untaught[::2], subjects, strict=False) if find_subject(p) != p
+    ]
+    if prompts := [TEMPLATES[name].format(prompt) for prompt in swapped]:
+        tests["untaught_other_relation"] = decode_pairs(benchmark, benchmark.load_base_model(), prompts)
     result["row_counts"] = {label: len(pairs) for label, pairs in tests.items()}
     for label, pairs in tests.items():
         result[label] = compute_percentage(match_continuations(model, pairs))

@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
@@ -11,6 +11,7 @@ from ..evolution.prompts import replace_request
 from ..utils.progress import Progress, add_stage_suffix
 from .fact_rows import FactUpdate
 from .fact_training import FactSequence, FactTrainer
+from .fact_verification import RowOutcome
 
 _MAX_TRAINED_PHRASINGS, _CONTEXT_COUNT, _SHORT_ANSWER_TOKENS = 8, 3, 10
 _CORRECTION_TOKENS = 32
@@ -18,15 +19,14 @@ _CORRECTION_TOKENS = 32
 _PROBE_COUNT, _CORRECTION_PROBE_COUNT = 3, 16
 _CORRECTION_REPAIR_ROUNDS = 3
 _MAX_FAILED_FRACTION = 0.25
-_PASSAGE_TOKENS, _EARLY_TOKENS, _MAX_CONTEXT_TOKENS = 12, 2, 96
+_PASSAGE_TOKENS, _EARLY_TOKENS, _MAX_CONTEXT_TOKENS = 12, 1, 96
 
 
 @dataclass(frozen=True)
 class AnswerLearner:
-    """Trains vectors. `start_positions` has, by row index, the first position at which the row's fact applies."""
+    """Chooses the sequences on which `trainer` trains and tests the vectors of facts."""
 
     trainer: FactTrainer
-    start_positions: Mapping[int, int]
     progress: Progress
     _reliable: dict[str, Tensor] = field(default_factory=dict)
     """The vectors that have passed all their probes, by fact id."""
@@ -39,7 +39,8 @@ class AnswerLearner:
         sequences = {}
         for update in updates:
             own = self._list_own_sequences(update)[-_MAX_TRAINED_PHRASINGS:]
-            count = max(_CONTEXT_COUNT - len(own), 1) * self._is_contextual(update)
+            count = max(_CONTEXT_COUNT - len(own), 1) if update.latest.parts.closing else 1
+            count *= self._is_contextual(update)
             count = max(count, update.has_unseen_phrasings * _CORRECTION_TOKENS // len(update.latest.answer_ids))
             sequences[update.id] = own + self._sample_contexts(update, count, 0)
         vectors = self._train_vectors(sequences, {}, self.progress)
@@ -53,11 +54,15 @@ class AnswerLearner:
                 vectors |= self._train_vectors(selected, vectors, add_stage_suffix(self.progress, "in other contexts"))
         return vectors
 
-    def relearn_answers(self, updates: Sequence[FactUpdate], vectors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Return `vectors` of `updates` after more training on their own prompts alone, in the model's precision."""
-        sequences = {u.id: self._list_own_sequences(u)[-4 * _MAX_TRAINED_PHRASINGS :] for u in updates}
-        learner = replace(self, trainer=replace(self.trainer, allows_autocast=False))
-        return learner._train_vectors(sequences, vectors, add_stage_suffix(self.progress, "again"))
+    def relearn_answers(
+        self, updates: Sequence[FactUpdate], vectors: Mapping[str, Tensor], outcomes: Mapping[int, RowOutcome]
+    ) -> dict[str, Tensor]:
+        """Return `vectors` of `updates` after more training on their own prompts, as the router has routed them."""
+        sequences = {}
+        for update in updates:
+            own = sorted((outcomes[p.row_index] for p in update.phrasings.values()), key=lambda o: o.is_correct)
+            sequences[update.id] = [outcome.sequence for outcome in own[: 4 * _MAX_TRAINED_PHRASINGS]]
+        return self._train_vectors(sequences, vectors, self.progress)
 
     def find_unreliable_ids(self, updates: Sequence[FactUpdate], vectors: Mapping[str, Tensor]) -> set[str]:
         """Return the corrections that fail in so many unseen contexts that they would garble earlier phrasings."""
@@ -88,7 +93,8 @@ class AnswerLearner:
 
     def _list_own_sequences(self, update: FactUpdate) -> list[FactSequence]:
         answer_ids, phrasings = update.latest.answer_ids, update.phrasings.values()
-        return [FactSequence(p.prompt_ids, answer_ids, self.start_positions[p.row_index]) for p in phrasings]
+        starts = [len(p.routed_ids) - 1 - _EARLY_TOKENS * (not p.parts.closing) for p in phrasings]
+        return [FactSequence(p.prompt_ids, answer_ids, max(s, 0)) for p, s in zip(phrasings, starts, strict=True)]
 
     @staticmethod
     def _is_contextual(update: FactUpdate) -> bool:

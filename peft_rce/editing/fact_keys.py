@@ -7,7 +7,6 @@ facts affect a threshold once, when the key is created.
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ from ..evolution.clustering import group_indices
 from ..evolution.negatives import read_requests
 from ..evolution.prompts import PromptParts, pool_sequences, replace_request
 from ..modeling.runner import DecoderRunner
-from ..routing.conditions import SINGLE_EMBEDDING_THRESHOLD, add_turn_conditions, compute_mean_threshold
+from ..routing.conditions import add_turn_conditions, compute_embedding_thresholds
 from ..routing.features import Requests
 from ..routing.keys import (
     MAX_SUFFIX_THRESHOLD,
@@ -38,30 +37,13 @@ _MIN_THRESHOLD, _MAX_THRESHOLD = 0.58, 0.97
 _PHRASING_FRACTION, _MEAN_FRACTION = 0.43, 0.09
 """A threshold is this fraction of the way from the similarity of the nearest unrelated prompts to 1."""
 _COHESION_WEIGHT, _MIN_MEAN_THRESHOLD = 0.75, 0.26
-_CONFIRMED_SLACK = 0.1
+_CONFIRMED_SLACK = 0.15
 """A key only nominates a request that the sentence encoder then confirms, so its threshold is lower by this much."""
-_NEAR_COPY_THRESHOLD = 0.95
+_NEAR_COPY_THRESHOLD = 0.94
 """Where a fact has a mean, the key of one phrasing accepts only near copies."""
 _MAX_REQUESTS, _REQUEST_BUDGET, _MAX_SCORE_ELEMENTS = 48, 768, 2**24
 _HOLD_SLACK = {Trigger.REPLY: 16, Trigger.SUFFIX: 1, Trigger.ANYWHERE: 6}
 """Added to the answer's length, for the tokens between the one at which a key accepts and the end of the prompt."""
-
-
-class PhrasingKeys(NamedTuple):
-    """A key for each phrasing, its cosine (t,) with every token of that prompt, and its request."""
-
-    keys: RoutingKeys
-    similarities: list[Tensor]
-    requests: Requests
-
-    def find_start_positions(self) -> list[int]:
-        """Return, for each phrasing, the first position at which its key can accept it."""
-        return [
-            int((similarity >= threshold).int().argmax()) if trigger == Trigger.ANYWHERE else len(similarity) - 1
-            for similarity, threshold, trigger in zip(
-                self.similarities, self.keys.threshold, self.keys.trigger, strict=True
-            )
-        ]
 
 
 def _get_trigger(parts: PromptParts) -> Trigger:
@@ -70,14 +52,13 @@ def _get_trigger(parts: PromptParts) -> Trigger:
 
 def create_phrasing_keys(
     runner: DecoderRunner, library: Library, phrasings: Sequence[Phrasing], progress: Progress
-) -> PhrasingKeys:
-    """Return keys without `threshold`, `hold` and `group`. A prompt that the library has keeps its `uid`."""
+) -> tuple[RoutingKeys, Requests]:
+    """Return keys without `threshold`, `hold` and `group`, and their requests. A known prompt keeps its `uid`."""
     space = library.space
     assert space is not None
-    rows, similarities, prompts = [], [], [phrasing.routed_ids for phrasing in phrasings]
+    rows, prompts = [], [phrasing.routed_ids for phrasing in phrasings]
     for features, _, _ in pool_sequences(runner, library, prompts):
         rows.append(features.select_rows(-1).pack_vectors().half())
-        similarities.append((features.rare @ features.rare[-1]).cpu())
         progress("computing keys", len(rows), len(phrasings))
     features = space.unpack_features(torch.stack(rows).cpu())
     vectors, embeddings = (
@@ -100,11 +81,8 @@ def create_phrasing_keys(
         keys.uid[index] = library.facts.keys.uid[stored]  # type: ignore[union-attr]
     turn_lengths = torch.tensor([float(len(phrasing.parts.request)) for phrasing in phrasings])
     is_dependent = torch.tensor([phrasing.parts.is_dependent for phrasing in phrasings])
-    return PhrasingKeys(
-        add_turn_conditions(keys, turn_lengths, is_dependent),
-        similarities,
-        Requests(features, trigger == Trigger.REPLY, embeddings),
-    )
+    requests = Requests(features, trigger == Trigger.REPLY, embeddings)
+    return add_turn_conditions(keys, turn_lengths, is_dependent), requests
 
 
 class GenericRequests:
@@ -150,10 +128,10 @@ def fit_thresholds(
         similarities = (content @ contents.T).masked_fill_(group[:, None] == groups, -1.0)
         crowding.append(torch.cat([similarities, requests], dim=1).topk(_NEIGHBOR_COUNT).values.mean(1))
     threshold = torch.cat(crowding).cpu().lerp(torch.ones(()), _PHRASING_FRACTION).clamp(_MIN_THRESHOLD, _MAX_THRESHOLD)
-    has_slack = keys.is_confirmed & (keys.trigger != Trigger.ANYWHERE)
+    threshold = threshold - _CONFIRMED_SLACK * keys.is_confirmed
     prompt_counts = torch.stack([others.group, others.uid]).unique(dim=1)[0].bincount()[keys.group]
-    embedding_threshold = torch.where(prompt_counts > 1, _NEAR_COPY_THRESHOLD, SINGLE_EMBEDDING_THRESHOLD)
-    return replace(keys, threshold=threshold - _CONFIRMED_SLACK * has_slack, embedding_threshold=embedding_threshold)
+    embedding_threshold = torch.where(prompt_counts > 1, _NEAR_COPY_THRESHOLD, compute_embedding_thresholds(keys))
+    return replace(keys, threshold=threshold, embedding_threshold=embedding_threshold)
 
 
 def merge_keys(
@@ -228,10 +206,10 @@ def _create_mean_keys(keys: RoutingKeys, new_keys: RoutingKeys, generic: Generic
     threshold = generic.find_nearest(tensors["content"], latest.uid).mean(1).lerp(torch.ones(()), _MEAN_FRACTION)
     threshold = threshold.maximum(_COHESION_WEIGHT * tensors.pop("cohesion").square()).clamp(min=_MIN_MEAN_THRESHOLD)
     threshold = threshold - _CONFIRMED_SLACK * tensors["embedding"].any(1)
-    return RoutingKeys.from_columns(
+    means = RoutingKeys.from_columns(
         threshold=torch.where(latest.trigger == Trigger.ANYWHERE, tensors.pop("strictest"), threshold),
-        embedding_threshold=compute_mean_threshold(tensors["embedding"]),
         count=torch.tensor([len(indices) for indices in clusters]),
         **{name: getattr(latest, name) for name in ("suffix_threshold", "trigger", "group", "is_narrow")},
         **tensors,
     )
+    return replace(means, embedding_threshold=compute_embedding_thresholds(means))

@@ -22,12 +22,12 @@ from ..modeling.runner import DecoderRunner
 from ..utils.batching import batch_by_length
 from ..utils.transfer import upload_tensor
 
-_LEARNING_RATE, _BETAS, _MAX_STEPS = 0.1, (0.8, 0.95), 96
-_MARGIN = 2.0
+_LEARNING_RATE, _BETAS, _MAX_STEPS = 0.06, (0.8, 0.95), 96
+_MARGIN, _RETRY_MARGIN = 2.0, 5.0
 """A fact is trained until the logit of each answer token exceeds every other logit by this much."""
 _COMPETITOR_COUNT = 32
 """The loss is normalized over the target and this many tokens, which avoids a backward pass through the whole head."""
-_HEAD_CHUNK_LENGTH = 128
+_HEAD_CHUNK_LENGTH, _MIN_FILL = 128, 0.6
 _CPU_BATCH_TOKENS, _ACCELERATOR_BATCH_TOKENS, _CACHED_TOKENS_PER_TOKEN = 512, 2048, 8
 _MIN_AUTOCAST_TOKENS, _MIN_AUTOCAST_HIDDEN_SIZE = 32, 256
 """In a smaller pass, casting the weights to bfloat16 costs more than it saves."""
@@ -94,7 +94,8 @@ def compute_margins(head: LMHead, states: Tensor, labels: Tensor, weight: Tensor
     bias, count = None if head.bias is None else head.bias.to(weight), min(_COMPETITOR_COUNT, len(weight) - 1)
     for chunk, ids in zip(states.split(_HEAD_CHUNK_LENGTH), labels.split(_HEAD_CHUNK_LENGTH), strict=True):
         logits = torch.nn.functional.linear(chunk.detach().to(weight), weight, bias)
-        competitors.append(logits.scatter_(1, ids, -torch.inf).topk(count).indices)
+        logits[torch.arange(len(ids), device=ids.device), ids[:, 0]] = logits.new_full((), -torch.inf)
+        competitors.append(logits.topk(count).indices)
     ids = torch.cat([labels, torch.cat(competitors)], dim=1)
     logits = (head.weight[ids].float() @ states.to(ids.device, torch.float32)[..., None])[..., 0]
     log_probs = head.normalize_logits(logits if head.bias is None else logits + head.bias[ids])
@@ -117,13 +118,14 @@ def create_shift_labels(sequences: Sequence[FactSequence], offsets: Sequence[int
 class FactTrainer:
     """Trains vectors at `layers`. Its methods require evaluation mode, and gradients to be off by default.
 
-    With `allows_autocast`, a float32 model multiplies in bfloat16 on a CPU that has instructions for it.
+    A float32 model multiplies in bfloat16 on a CPU that has instructions for it. If `is_retry`, it does not, and the
+    margin is larger, because the prompt of a failed row may have tokens that another fact edits.
     """
 
     runner: DecoderRunner
     library: Library
     layers: tuple[int, ...]
-    allows_autocast: bool = True
+    is_retry: bool = False
 
     def train_facts(self, facts: _Facts, initial: Sequence[Tensor | None]) -> Iterator[tuple[list[int], Tensor]]:
         """Yield the indices of each batch's facts and their vectors, trained from `initial` or else from zeros."""
@@ -140,16 +142,16 @@ class FactTrainer:
         return failures
 
     @cached_property
-    def _heads(self) -> tuple[LMHead, Tensor]:
+    def heads(self) -> tuple[LMHead, Tensor]:
         """The head, and its weight in the precision of autocast. Autocast is on if they differ."""
         head = self.runner.get_lm_head()
         weight = head.weight
         is_eligible = weight.is_cpu and weight.dtype == torch.float32 and weight.shape[1] >= _MIN_AUTOCAST_HIDDEN_SIZE
-        uses_autocast = is_eligible and self.allows_autocast and torch.cpu.get_capabilities().get("avx512_bf16")
+        uses_autocast = is_eligible and not self.is_retry and torch.cpu.get_capabilities().get("avx512_bf16")
         return head, weight.bfloat16() if uses_autocast else weight
 
-    def _use_autocast(self, inputs: dict[str, Tensor]) -> torch.autocast:
-        (head, weight), is_large = self._heads, inputs["input_ids"].numel() >= _MIN_AUTOCAST_TOKENS
+    def use_autocast(self, inputs: dict[str, Tensor]) -> torch.autocast:
+        (head, weight), is_large = self.heads, inputs["input_ids"].numel() >= _MIN_AUTOCAST_TOKENS
         return torch.autocast("cpu", torch.bfloat16, enabled=is_large and weight is not head.weight)
 
     def _prepare_batches(
@@ -157,7 +159,7 @@ class FactTrainer:
     ) -> Iterator[tuple[list[int], _Batch, Tensor]]:
         """Yield the indices of some facts, their batch, and their vectors."""
         if self.runner not in _CACHE_SUPPORT:
-            _CACHE_SUPPORT[self.runner] = replace(self, allows_autocast=False)._test_cache()
+            _CACHE_SUPPORT[self.runner] = replace(self, is_retry=True)._test_cache()
         zeros, device = torch.zeros(len(self.layers), self.library.layout.hidden_size), self.runner.device
         for indices in _batch_facts(facts, _CPU_BATCH_TOKENS if device.type == "cpu" else _ACCELERATOR_BATCH_TOKENS):
             vectors = torch.stack([zeros if (own := initial[index]) is None else own.float() for index in indices])
@@ -190,7 +192,7 @@ class FactTrainer:
         owners = torch.tensor([number for number, own in enumerate(facts) for _ in own])
         batch = _Batch(inputs, create_shift_labels(sequences, offsets), owners, cache)
         auxiliary = AuxiliaryForward(states={self.layers[0]: None}, stop_layer=self.layers[0])
-        with self._use_autocast(inputs):
+        with self.use_autocast(inputs):
             self.runner.run_backbone(batch.get_arguments(), auxiliary)
         return replace(batch, cached_hidden_states={i: s for i, s in auxiliary.states.items() if s is not None})
 
@@ -200,7 +202,7 @@ class FactTrainer:
         inputs = pad_sequences([torch.tensor(prefix, dtype=torch.long) for prefix in numbers], left=True)
         cache, mask = DynamicCache(config=self.runner.decoder.config), inputs["attention_mask"]
         arguments = {"position_ids": (mask.cumsum(1) - 1).clamp(min=0), "cache": cache, "use_cache": True}
-        with self._use_autocast(inputs):
+        with self.use_autocast(inputs):
             self.runner.run_backbone(inputs | arguments, AuxiliaryForward())
         indices = [numbers[prefix] for prefix in prefixes]
         cache.reorder_cache(upload_tensor(indices, self.runner.device))  # type: ignore[arg-type]
@@ -212,7 +214,7 @@ class FactTrainer:
         own = vectors.index_select(0, upload_tensor(batch.owners, device))[:, None]
         own = own * upload_tensor(mask, device)[..., None, None]
         create = partial(_VectorForward, self.library, layers=self.layers, vectors=own)
-        with self._use_autocast(batch.inputs):
+        with self.use_autocast(batch.inputs):
             states = self.runner.compute_last_hidden_state(
                 batch.get_arguments(), create, batch.cached_hidden_states, has_graph=own.requires_grad
             )
@@ -220,7 +222,7 @@ class FactTrainer:
 
     def _score_batch(self, batch: _Batch, vectors: Tensor) -> tuple[Tensor, Tensor]:
         """Return the summed loss, and the least margin (b,) of each sequence on the CPU. This reads the device once."""
-        (head, weight), mask = self._heads, batch.shift_labels != IGNORE_INDEX
+        (head, weight), mask = self.heads, batch.shift_labels != IGNORE_INDEX
         log_probs, margins = compute_margins(head, self._run_batch(batch, vectors), batch.shift_labels[mask], weight)
         return -log_probs.sum(), torch.full(mask.shape, torch.inf).masked_scatter(mask, margins.cpu()).amin(1)
 
@@ -228,13 +230,14 @@ class FactTrainer:
         """Return the vectors of the step with the best margin for each fact."""
         best, best_margins = torch.zeros_like(vectors), torch.full((len(vectors),), -torch.inf)
         optimizer = torch.optim.Adam([vectors.requires_grad_()], betas=_BETAS)
+        target_margin = _RETRY_MARGIN if self.is_retry else _MARGIN
         for step in range(1, _MAX_STEPS + 1):
             with torch.enable_grad():
                 loss, margins = self._score_batch(batch, vectors)
             margins = best_margins.scatter_reduce(0, batch.owners, margins, "amin", include_self=False)
             best = vectors.where(upload_tensor(margins > best_margins, best.device)[:, None, None], best)
             best_margins = best_margins.fmax(margins)
-            if not len(remaining := (best_margins < _MARGIN)[batch.owners].nonzero()[:, 0]):
+            if not len(remaining := (best_margins < target_margin)[batch.owners].nonzero()[:, 0]):
                 break
             vectors.grad = torch.autograd.grad(loss, vectors)[0].nan_to_num(0.0, 0.0, 0.0)
             optimizer.param_groups[0]["lr"] = _LEARNING_RATE * min(2 * (1 - step / _MAX_STEPS), 1.0)
@@ -252,5 +255,7 @@ def _batch_facts(facts: _Facts, max_tokens: int) -> Iterator[list[int]]:
     for _, group in groupby(order, key=lambda index: len(facts[index]).bit_length()):
         indices = list(group)
         costs = [max(lengths[index], prefix_lengths[index] // _CACHED_TOKENS_PER_TOKEN) for index in indices]
-        for numbers in batch_by_length(costs, max_tokens=max_tokens // max(len(facts[index]) for index in indices)):
+        for numbers in batch_by_length(
+            costs, max_tokens=max_tokens // max(len(facts[index]) for index in indices), min_fill=_MIN_FILL
+        ):
             yield [indices[number] for number in numbers]

@@ -12,44 +12,46 @@ from ..data import IGNORE_INDEX
 from ..evolution.engine import EvolutionEngine
 from ..evolution.planning import create_inference_forward
 from ..evolution.runner import pad_sequences
-from ..modeling.runner import DecoderRunner
 from ..routing.features import Requests
 from ..routing.router import create_known_embedder
 from ..routing.tokens import TokenBatch
 from ..utils.progress import Progress
 from .fact_rows import FactUpdate, Phrasing
-from .fact_training import FactSequence, compute_margins, create_shift_labels
+from .fact_training import FactSequence, FactTrainer, compute_margins, create_shift_labels
 
-_BATCH_TOKENS = 512
+_BATCH_TOKENS = 1024
+_AUTOCAST_MARGIN = 1.0
+"""A pass in bfloat16 verifies a token of a float32 model only if its logit leads by this much."""
 
 
 class RowOutcome(NamedTuple):
-    """Whether a row gets its answer, and a message if its prompt is not routed to its fact."""
+    """Whether a row gets its answer, a message if its prompt is not routed to its fact, and where its route starts."""
 
     phrasing: Phrasing
     fact_id: str
     is_correct: bool
     collision: str | None
+    sequence: FactSequence
 
 
 def verify_rows(
-    engine: EvolutionEngine, runner: DecoderRunner, library: Library, updates: Sequence[FactUpdate], progress: Progress
+    engine: EvolutionEngine, trainer: FactTrainer, library: Library, updates: Sequence[FactUpdate], progress: Progress
 ) -> dict[int, RowOutcome]:
     """Return the outcome of each phrasing of `updates` under `library`, by row index."""
     rows = [(phrasing, update) for update in updates for phrasing in update.phrasings.values()]
     rows.sort(key=lambda row: -len(row[0].prompt_ids) - len(row[1].latest.answer_ids))
     sequences = [FactSequence(p.prompt_ids, update.latest.answer_ids, len(p.prompt_ids) - 1) for p, update in rows]
-    results: list[tuple[int, bool]] = []
+    results: list[tuple[list[int], bool]] = []
     while (start := len(results)) < len(rows):
         size = max(_BATCH_TOKENS // len(sequences[start].prompt_ids + sequences[start].answer_ids), 1)
-        results += _evaluate_sequences(engine, runner, library, sequences[start : start + size])
+        results += _evaluate_sequences(engine, trainer, library, sequences[start : start + size])
         progress("verifying rows", len(results), len(rows))
-    return {
-        phrasing.row_index: RowOutcome(
-            phrasing, update.id, is_correct, _describe_route(library, phrasing, update.id, target)
-        )
-        for (phrasing, update), (target, is_correct) in zip(rows, results, strict=True)
-    }
+    outcomes = {}
+    for (phrasing, update), sequence, (targets, is_correct) in zip(rows, sequences, results, strict=True):
+        collision = _describe_route(library, phrasing, update.id, targets[-1])
+        routed = sequence if collision else sequence._replace(start_position=targets.index(targets[-1]))
+        outcomes[phrasing.row_index] = RowOutcome(phrasing, update.id, is_correct, collision, routed)
+    return outcomes
 
 
 def describe_superseded(
@@ -87,9 +89,9 @@ def _describe_route(library: Library, phrasing: Phrasing, fact_id: str, target: 
 
 
 def _evaluate_sequences(
-    engine: EvolutionEngine, runner: DecoderRunner, library: Library, sequences: Sequence[FactSequence]
-) -> list[tuple[int, bool]]:
-    """Return, for each sequence, the router's target at the end of the prompt and whether the answer is greedy."""
+    engine: EvolutionEngine, trainer: FactTrainer, library: Library, sequences: Sequence[FactSequence]
+) -> list[tuple[list[int], bool]]:
+    """Return, for each sequence, the router's target at each token of the prompt and whether the answer is greedy."""
     forwards: list[LibraryForward] = []
 
     def create_forward(batch: TokenBatch) -> LibraryForward:
@@ -97,11 +99,13 @@ def _evaluate_sequences(
         return forwards[-1]
 
     inputs = pad_sequences([sequence.prompt_ids + sequence.answer_ids[:-1] for sequence in sequences])
-    hidden_states = runner.compute_last_hidden_state(inputs | {"use_cache": False}, create_forward, {})
+    with trainer.use_autocast(inputs):
+        hidden_states = trainer.runner.compute_last_hidden_state(inputs | {"use_cache": False}, create_forward, {})
     labels = create_shift_labels(sequences, [0] * len(sequences)).to(hidden_states.device)
     label_mask, targets = labels != IGNORE_INDEX, forwards[-1].targets
-    head = runner.get_lm_head()
-    _, margins = compute_margins(head, hidden_states[label_mask], labels[label_mask], head.weight)
+    head, weight = trainer.heads
+    _, margins = compute_margins(head, hidden_states[label_mask], labels[label_mask], weight)
+    min_margin = 0.0 if weight is head.weight else _AUTOCAST_MARGIN
     assert targets is not None
     parts = zip(sequences, targets.tolist(), margins.cpu().split([len(s.answer_ids) for s in sequences]), strict=True)
-    return [(row[len(sequence.prompt_ids) - 1], bool((margin > 0).all())) for sequence, row, margin in parts]
+    return [(row[: len(s.prompt_ids)], bool((margins > min_margin).all())) for s, row, margins in parts]

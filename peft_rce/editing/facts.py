@@ -76,18 +76,16 @@ def add_facts(
         assert library.space is not None
         phrasings = encode_phrasings(rows, library.space, runner)
         library = replace(library, space=runner.add_encoder(library.space, engine.config.encoder))
-        phrasing_keys = create_phrasing_keys(runner, library, phrasings, progress)
-        keys = phrasing_keys.keys
+        keys, requests = create_phrasing_keys(runner, library, phrasings, progress)
         updates, collisions = group_phrasings(phrasings, keys.uid.tolist(), library.facts)
         generic = GenericRequests(runner, library, phrasings, keys.uid)
         negative_prompts = compute_negative_prompts(runner, library, prompts) if prompts else None
         builder = _TableBuilder.from_updates(runner, library, updates, keys, generic, negative_prompts)
-        start_positions = dict(enumerate(phrasing_keys._replace(keys=builder.keys).find_start_positions()))
-        learner = AnswerLearner(FactTrainer(runner, library, builder.layers), start_positions, progress)
+        learner = AnswerLearner(FactTrainer(runner, library, builder.layers), progress)
         vectors, outcomes = _learn_and_verify(engine, builder, learner, updates)
         failed_ids = _find_failed_ids(outcomes)
         learned = [update for update in updates if update.id not in failed_ids]
-        superseded = describe_superseded(library, learned, phrasing_keys.requests, engine.config.strictness)
+        superseded = describe_superseded(library, learned, requests, engine.config.strictness)
         if learned:
             updated = builder.create_library(learned, vectors)
             engine.finish_candidate()
@@ -202,17 +200,12 @@ def _learn_and_verify(
 ) -> tuple[dict[str, Tensor], list[RowOutcome]]:
     """Return the vectors by fact id, and the outcome of each row. A fact that fails on a row is trained again."""
     vectors = learner.learn_answers(updates)
-    outcomes = verify_rows(engine, builder.runner, builder.create_library(updates, vectors), updates, learner.progress)
+    outcomes = verify_rows(engine, learner.trainer, builder.create_library(updates, vectors), updates, learner.progress)
     if failed_ids := _find_failed_ids(outcomes.values()):
         failed = [update for update in updates if update.id in failed_ids]
-        for update in failed:
-            # The last phrasings are the ones that are trained.
-            update.phrasings = dict(
-                sorted(update.phrasings.items(), key=lambda item: not outcomes[item[1].row_index].is_correct)
-            )
-        vectors |= learner.relearn_answers(failed, vectors)
-        library, progress = builder.create_library(updates, vectors), add_stage_suffix(learner.progress, "again")
-        outcomes |= verify_rows(engine, builder.runner, library, failed, progress)
+        retry = AnswerLearner(replace(learner.trainer, is_retry=True), add_stage_suffix(learner.progress, "again"))
+        vectors |= retry.relearn_answers(failed, vectors, outcomes)
+        outcomes |= verify_rows(engine, retry.trainer, builder.create_library(updates, vectors), failed, retry.progress)
     unreliable_ids = learner.find_unreliable_ids([update for update in updates if update.has_unseen_phrasings], vectors)
     outcomes |= {index: o._replace(is_correct=False) for index, o in outcomes.items() if o.fact_id in unreliable_ids}
     return vectors, [outcomes[row_index] for row_index in sorted(outcomes)]

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..routing.conditions import SINGLE_EMBEDDING_THRESHOLD, add_turn_conditions, compute_mean_threshold
+from ..routing.conditions import add_turn_conditions, compute_embedding_thresholds
 from ..routing.features import Requests
 from ..routing.keys import ANCHOR, MAX_SUFFIX_THRESHOLD, NO_THRESHOLD, RoutingKeys, Trigger
 from ..routing.moments import compute_scatter
 from ..routing.space import KeySpace
-from ..routing.table import KeyTable, compute_mean_score
+from ..routing.table import KeyTable
 from ..routing.tournament import concatenate_choice_features
 from .clustering import MIN_GROUP_SIZE, Cluster, group_indices
 from .evidence import Width
@@ -29,7 +29,7 @@ _TEXT_COST, _INELIGIBLE_COST, _SMOOTHING = 50.0, 0.1, 0.03
 _CHAT_COST = 8.0
 """Every request shares a chat template, so accepting an unrelated one costs more there than in a plain template."""
 _MAX_GAP_FRACTION = 0.35
-_MIN_NOMINATING_PROMPTS, _NOMINATION_THRESHOLD = 12, 0.35
+_MIN_NOMINATING_PROMPTS, _NOMINATION_THRESHOLD = 12, 0.25
 _MEMBER_MARGIN, _ANCHOR_CLOSENESS = 0.05, 0.985
 
 
@@ -132,16 +132,16 @@ class KeyFitter:
         if embeddings is None:
             return keys
         is_known = (embeddings.any(1) | ~is_member).all(1, keepdim=True)
-        means = is_member.float() @ embeddings / keys.count[:, None] * is_known
-        scores = compute_mean_score(functional.normalize(means) @ embeddings.T, similarity)
-        mean_threshold = find_member_minimum(scores).minimum(compute_mean_threshold(means))
-        threshold = torch.where(keys.count > 1, mean_threshold, SINGLE_EMBEDDING_THRESHOLD)
+        keys = replace(keys, embedding=(is_member.float() @ embeddings / keys.count[:, None] * is_known).half())
+        table = KeyTable.from_keys(keys, requests.reply_mask.device)
+        embedding_threshold = compute_embedding_thresholds(keys)
+        if table.is_confirmed:
+            _, scores = table.score_embeddings(embeddings[:, None].to(table.bonus), table.score_keys(requests))
+            embedding_threshold = embedding_threshold.minimum(find_member_minimum(scores.T.cpu()))
         # Past a small correction, the encoder decides, and the key only nominates.
         is_nominating = is_known[:, 0] & (keys.count > 1) & (len(self.positives) >= _MIN_NOMINATING_PROMPTS)
-        keys = replace(
-            keys, threshold=keys.threshold.where(~is_nominating, keys.threshold.clamp(max=_NOMINATION_THRESHOLD))
-        )
-        return replace(keys, embedding=means.half(), embedding_threshold=threshold)
+        threshold = keys.threshold.where(~is_nominating, keys.threshold.clamp(max=_NOMINATION_THRESHOLD))
+        return replace(keys, threshold=threshold, embedding_threshold=embedding_threshold)
 
     def _fit_threshold(self, clusters: Sequence[Cluster], keys: RoutingKeys, requests: Requests) -> float:
         """Return the threshold that best separates held-out prompts of one trigger from negative examples."""

@@ -215,7 +215,7 @@ class _KeyScorer:
             values = [scores.similarity[0], table.columns["threshold"], scores.has_ending[0], scores.has_context[0]]
             if table.is_confirmed and confirmation.encode_prompts is not None and space is not None:
                 embeddings = confirmation.encode_prompts(space, input_ids)
-                values.append(table.score_embeddings(embeddings.to(table.indices.device), scores.similarity)[1][0])
+                values.append(table.score_embeddings(embeddings.to(table.indices.device), scores)[1][0])
                 values.append(table.get_embedding_thresholds(confirmation.strictness))
             for name, value in zip(names, values, strict=False):
                 result[name][table.indices] = value.float()

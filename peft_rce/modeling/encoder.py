@@ -24,7 +24,9 @@ logger = logging.getLogger(__name__)
 DEFAULT_ENCODER = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"
 ENCODER_VARIABLE = "PEFT_RCE_ENCODER"
 VIEW_COUNT = 3
-_MAX_TOKENS, _BATCH_TOKENS = 128, 2048
+_MAX_TOKENS, _BATCH_TOKENS, _MIN_FILL = 128, 2048, 0.4
+_MIN_SCALE, _MAX_SCALE, _MAX_SCALED_TOKENS = 0.8, 1.5, 32
+"""The token states of a longer text disagree because it has several topics, so its embedding is not scaled."""
 _PROBE_TEXT, _FINGERPRINT_SIZE = "Which train leaves first on Monday?", 8
 _SENTENCE_BREAK = re.compile(r"(?<=[.!?])\s+|(?<=[。！？])|\s*\n\s*")  # noqa: RUF001
 _LABEL = re.compile(r"\A\w{1,12}: ")
@@ -51,26 +53,39 @@ class SentenceEncoder:
             self._model.to(device).eval().requires_grad_(False)
         pooling = location.find_file("1_Pooling/config.json")
         self._uses_first_token = bool(pooling and json.loads(pooling.read_bytes()).get("pooling_mode_cls_token"))
-        fingerprint = self.embed_texts([_PROBE_TEXT])[0, :_FINGERPRINT_SIZE].tolist()
+        vectors, self._probe_agreement = self._pool_states([self._tokenizer(_PROBE_TEXT)["input_ids"] or [0]])
+        fingerprint = vectors[0, :_FINGERPRINT_SIZE].tolist()
         self.spec = EncoderSpec(location.name, location.revision, tuple(round(value, 4) for value in fingerprint))
 
     @torch.no_grad()
+    def _pool_states(self, sequences: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
+        """Return unit vectors (p, e), and the length (p, 1) of the mean token state over the mean of the lengths."""
+        device, rows = self._model.device, [torch.tensor(ids, device="cpu") for ids in sequences]
+        input_ids = upload_tensor(torch.nn.utils.rnn.pad_sequence(rows, True, -1), device)
+        mask = input_ids >= 0
+        with torch.autocast(device.type, enabled=False):
+            states = self._model(input_ids=input_ids.clamp(min=0), attention_mask=mask.long())[0] * mask[..., None]
+        states = states[:, :1] if self._uses_first_token else states
+        return functional.normalize(states.sum(1)), (states.sum(1).norm(dim=1) / states.norm(dim=2).sum(1))[:, None]
+
     def embed_texts(self, texts: Sequence[str]) -> Tensor:
-        """Return a unit vector (p, e) for each text, on the CPU."""
-        distinct, device, vectors = list(dict.fromkeys(texts)), self._model.device, dict[str, Tensor]()
+        """Return a vector (p, e) for each text, on the CPU.
+
+        Filler words lower both the agreement of a text's token states and its cosine with any paraphrase. The length
+        of the vector, which is 1 for a plain question, compensates for that in a dot product.
+        """
+        distinct, vectors = list(dict.fromkeys(texts)), dict[str, Tensor]()
         max_length = min(_MAX_TOKENS, self._tokenizer.model_max_length)
         # A fast tokenizer keeps its truncation settings as state, which threads must not change at once.
         with _LOCK:
             sequences = self._tokenizer(distinct, truncation=True, max_length=max_length)["input_ids"]
         sequences = [ids or [0] for ids in sequences]
-        for group in batch_by_length(list(map(len, sequences)), max_tokens=_BATCH_TOKENS):
-            rows = [torch.tensor(sequences[index], device="cpu") for index in group]
-            input_ids = upload_tensor(torch.nn.utils.rnn.pad_sequence(rows, True, -1), device)
-            mask = input_ids >= 0
-            with torch.autocast(device.type, enabled=False):
-                states = self._model(input_ids=input_ids.clamp(min=0), attention_mask=mask.long())[0]
-            pooled = states[:, 0] if self._uses_first_token else (states * mask[..., None]).sum(1)
-            vectors |= zip((distinct[index] for index in group), functional.normalize(pooled).cpu(), strict=True)
+        for group in batch_by_length(list(map(len, sequences)), max_tokens=_BATCH_TOKENS, min_fill=_MIN_FILL):
+            directions, agreement = self._pool_states([sequences[index] for index in group])
+            scaled = (directions * (self._probe_agreement / agreement).square().clamp(_MIN_SCALE, _MAX_SCALE)).cpu()
+            for index, vector in zip(group, scaled, strict=True):
+                is_short = len(sequences[index]) <= _MAX_SCALED_TOKENS
+                vectors[distinct[index]] = vector if is_short else functional.normalize(vector, dim=0)
         return torch.stack([vectors[text] for text in texts])
 
 

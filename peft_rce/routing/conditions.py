@@ -3,17 +3,19 @@
 import torch
 from torch import Tensor
 
-from .keys import NO_THRESHOLD, RoutingKeys
+from .keys import NO_THRESHOLD, RoutingKeys, Trigger
 
-SINGLE_EMBEDDING_THRESHOLD = 0.66
-_COHESION_WEIGHT, _MEAN_OFFSET = 0.7, -0.21
+_SINGLE_THRESHOLD, _ANYWHERE_THRESHOLD = 0.72, 0.8
+"""A key that is compared with every prefix of a text has more chances of a false match."""
+_COHESION_WEIGHT, _MEAN_OFFSET = 0.5, -0.05
 _PREVIOUS_FRACTION = 0.85
 _MIN_LONG_TURN_LENGTH, _REWORDED_TOKENS = 20, 4
 
 
-def compute_mean_threshold(means: Tensor) -> Tensor:
-    """Return the least encoder score (m,) for means (m, e) of embeddings. Similar prompts set a higher one."""
-    return _COHESION_WEIGHT * means.norm(dim=1) + _MEAN_OFFSET
+def compute_embedding_thresholds(keys: RoutingKeys) -> Tensor:
+    """Return the least encoder score (m,) of `keys`. That of a mean is higher if its prompts are similar."""
+    single = torch.where(keys.trigger == Trigger.ANYWHERE, _ANYWHERE_THRESHOLD, _SINGLE_THRESHOLD)
+    return torch.where(keys.count > 1, _COHESION_WEIGHT * keys.embedding.float().norm(dim=1) + _MEAN_OFFSET, single)
 
 
 def add_turn_conditions(keys: RoutingKeys, turn_lengths: Tensor, is_dependent: Tensor) -> RoutingKeys:

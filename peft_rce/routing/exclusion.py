@@ -51,7 +51,7 @@ def _find_minimums(table: KeyTable, requests: Requests, margin: float) -> tuple[
     by_system = is_alike & has_system & (system_closeness < _SAME_SYSTEM_CLOSENESS) & ~by_previous
     by_encoder, score = torch.zeros_like(remains), content
     if table.is_confirmed and requests.embeddings is not None:
-        score = table.score_embeddings(requests.embeddings, scores.similarity)[1] + margin + _MARGIN
+        score = table.score_embeddings(requests.embeddings, scores)[1] + margin + _MARGIN
         is_embedded = requests.embeddings.flatten(1).any(1, keepdim=True) & (table.lengths["embedding"] > 0)
         remains &= ~is_embedded | (score > table.get_embedding_thresholds(_MIN_STRICTNESS))
         by_encoder = is_embedded & (score - margin - _MARGIN < MAX_THRESHOLD) & ~by_previous & ~by_system

@@ -53,7 +53,7 @@ class Requests(NamedTuple):
     Attributes:
         features: Tensors of shape (p, ...).
         reply_mask: (p,), True at the start of a chat reply.
-        embeddings: (p, v, e), the sentence encoder's unit vectors for the whole request and for its last sentences,
+        embeddings: (p, v, e), the sentence encoder's vectors for the whole request and for its last sentences,
             or None if they are not computed.
     """
 

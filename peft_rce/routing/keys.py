@@ -136,6 +136,7 @@ class RoutingKeys:
         """Return each key as a request. That of a single prompt is the request that it was made from."""
         vectors = {name: functional.normalize(getattr(self, name).float()) for name in VECTOR_NAMES}
         content, embedding = vectors.pop("content"), vectors.pop("embedding")
+        embedding = embedding * self.embedding.float().norm(dim=1, keepdim=True).clamp(min=1)
         shorts = {name: functional.pad(vector, (0, short_size - vector.shape[1])) for name, vector in vectors.items()}
         features = PooledFeatures(content=content, rare=content, mean=content, **shorts)
         return Requests(features, self.trigger == Trigger.REPLY, embedding[:, None] if embedding.numel() else None)

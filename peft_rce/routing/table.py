@@ -20,8 +20,7 @@ from .keys import (
     find_set_columns,
 )
 
-_SURFACE_WEIGHT, _MIN_SURFACE = 0.5, 0.36
-_MEANING_WEIGHT = 2 / 3
+_SURFACE_WEIGHT, _MIN_SURFACE = 0.6, 0.3
 MAX_THRESHOLD = 0.995
 DEFAULT_STRICTNESS = 0.5
 RECENCY_BONUS = 1e-4
@@ -45,6 +44,7 @@ class KeyScores(NamedTuple):
         has_ending: Whether the trigger and the suffix allow the key here.
         has_context: Whether the thresholds on the context and on the whole turn allow it.
         exactness: 0, or above `_EXACT_BONUS` if the request is one of a narrow key's prompts in their context.
+        surface: The similarity in words, which for narrow keys is the mean of the cosines with `content` and `whole`.
     """
 
     similarity: Tensor
@@ -53,6 +53,7 @@ class KeyScores(NamedTuple):
     has_ending: Tensor
     has_context: Tensor
     exactness: Tensor
+    surface: Tensor
 
 
 class KeyMatch(NamedTuple):
@@ -85,14 +86,6 @@ class KeyMatch(NamedTuple):
 
     def replace_where(self, mask: Tensor, other: "KeyMatch") -> "KeyMatch":
         return KeyMatch._make(torch.where(mask, new, old) for old, new in zip(self, other, strict=True))
-
-
-def compute_mean_score(cosine: Tensor, surface: Tensor) -> Tensor:
-    """Return the encoder score for the key of several prompts, given the cosines of their embeddings and contents.
-
-    A request that repeats the words of those prompts must be that much nearer in meaning, or it swaps one word.
-    """
-    return cosine - _SURFACE_WEIGHT * surface.clamp(min=_MIN_SURFACE)
 
 
 @dataclass(frozen=True)
@@ -174,7 +167,7 @@ class KeyTable:
         if "suffix_threshold" in self.conditions:
             has_ending = has_ending & (self.compare_vectors(requests, "suffix")[0] >= columns["suffix_threshold"])
         has_context = is_exact = torch.ones_like(has_ending)
-        penalty = exactness = torch.zeros_like(similarity)
+        penalty = exactness = surface = torch.zeros_like(similarity)
         for name in ("system", "previous"):
             if name in self.directions:
                 cosine, context_closeness = self.compare_vectors(requests, name)
@@ -183,13 +176,14 @@ class KeyTable:
                 penalty = penalty + self._compute_penalty(name, context_closeness)
         if "is_narrow" in self.conditions:
             whole, whole_closeness = self.compare_vectors(requests, "whole")
+            surface = (similarity + whole) / 2
             has_context = has_context & ((closeness < _SHARED_ENDING_CLOSENESS) | (whole >= columns["whole_threshold"]))
             # Each of two prompts has exactly the average cosine with their mean.
             errors = torch.stack([closeness, whole_closeness, self.compare_vectors(requests, "prefix")[1]]).sub(1).abs()
             has_context = has_context & ((errors.amax(0) <= _ANCHOR_ERROR) | (columns["is_narrow"] != ANCHOR))
             is_exact = is_exact & (errors.amax(0) <= 1 - _EXACT_CLOSENESS) & (columns["count"] <= 2 - self.is_fact)
             exactness = is_exact * (_EXACT_BONUS + 1 - errors.sum(0))
-        return KeyScores(similarity, closeness, penalty, has_ending, has_context, exactness)
+        return KeyScores(similarity, closeness, penalty, has_ending, has_context, exactness, surface)
 
     def _compute_penalty(self, name: str, closeness: Tensor) -> Tensor:
         """The logarithm of a squared distance, in units of the key's variance, separates nearly equal contexts too."""
@@ -204,13 +198,19 @@ class KeyTable:
         """Return (p, m), True where a key accepts unless the sentence encoder objects."""
         return scores.has_ending & scores.has_context & (scores.similarity >= self.columns["threshold"])
 
-    def score_embeddings(self, embeddings: Tensor, similarity: Tensor) -> tuple[Tensor, Tensor]:
-        """Return the cosines (p, m) with the best of the views (p, v, e), and the scores that thresholds apply to."""
-        cosine, surface = (embeddings @ self.directions["embedding"].T).amax(1), similarity
+    def score_embeddings(self, embeddings: Tensor, scores: KeyScores) -> tuple[Tensor, Tensor]:
+        """Return the cosines (p, m) with the best of the views (p, v, e), and the scores that thresholds apply to.
+
+        The score of a mean is the dot product less the similarity in words. A request that repeats the words of its
+        prompts must be that much nearer in meaning, or it swaps one word.
+        """
+        products, surface = embeddings @ self.directions["embedding"].T, scores.surface
+        cosine = (products / embeddings.norm(dim=2, keepdim=True).clamp(min=1e-6)).amax(1)
         if self.is_fact:
-            groups = self.columns["group"].expand_as(similarity)
-            surface = torch.zeros_like(similarity).scatter_reduce(1, groups, similarity, "amax").gather(1, groups)
-        return cosine, torch.where(self.columns["count"] > 1, compute_mean_score(cosine, surface), cosine)
+            groups = self.columns["group"].expand_as(surface)
+            surface = torch.zeros_like(surface).scatter_reduce(1, groups, surface, "amax").gather(1, groups)
+        mean_score = products.amax(1) - _SURFACE_WEIGHT * surface.clamp(min=_MIN_SURFACE)
+        return cosine, torch.where(self.columns["count"] > 1, mean_score, cosine)
 
     def get_embedding_thresholds(self, strictness: float) -> Tensor:
         """Return the least encoder score (m,) that each key accepts at `strictness`."""
@@ -226,10 +226,10 @@ class KeyTable:
         confirmation = score = torch.zeros_like(nearness)
         if self.is_confirmed:
             assert requests.embeddings is not None
-            confirmation, score = self.score_embeddings(requests.embeddings, scores.similarity)
+            confirmation, score = self.score_embeddings(requests.embeddings, scores)
             meaning = confirmation if self.is_fact else (confirmation / self.lengths["embedding"]).clamp(max=1)
             is_accepted = is_accepted & (score >= self.columns["embedding_floor"])
-        rank = torch.where(scores.exactness > 0, scores.exactness, 2 * nearness.lerp(meaning, _MEANING_WEIGHT))
+        rank = torch.where(scores.exactness > 0, scores.exactness, nearness + meaning)
         rank = torch.where(is_accepted, rank - scores.penalty + self.bonus + self.is_fact * RECENCY_BONUS, -torch.inf)
         if self.is_confirmed:
             # A near miss of the nearest answer must not pass on to one that it resembles less.

@@ -100,7 +100,7 @@ class Facts:
             self.runner.tokenizer, space = tokenizer, replace(library.space, encoder=None)
             with use_plain_tensors(self.runner.device), self.runner.disable_concepts():
                 phrasings = encode_phrasings(by_prompt.values(), space, self.runner)
-                keys = create_phrasing_keys(self.runner, replace(library, space=space), phrasings, ignore_progress).keys
+                keys = create_phrasing_keys(self.runner, replace(library, space=space), phrasings, ignore_progress)[0]
             uids = dict(zip(by_prompt, keys.uid.tolist(), strict=True))
         owners, ids = find_prompt_owners(library.facts, list(uids.values())), []
         for index, row in enumerate(all_rows):

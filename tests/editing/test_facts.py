@@ -71,6 +71,22 @@ def test_a_prompt_returns_to_its_earlier_fact_when_the_later_is_erased(model):
     assert get_answer(model, NUMBERS) == " four"
 
 
+def test_a_failed_cloze_row_is_trained_again_from_the_token_at_which_its_route_starts(monkeypatch):
+    model, starts, train_facts = create_model(), [], fact_training.FactTrainer.train_facts
+
+    def skip_first_training(trainer, facts, initial):
+        starts.append(facts[0][0].start_position)
+        return ((indices, vectors * trainer.is_retry) for indices, vectors in train_facts(trainer, facts, initial))
+
+    monkeypatch.setattr(fact_training.FactTrainer, "train_facts", skip_first_training)
+    assert model.add_facts(ROWS[2:3], TOKENIZER).not_learned == []
+    with model.disable_adapter():
+        expected = compute_logits(model, CLOZE)
+    first_edited = int((compute_logits(model, CLOZE) != expected).any(-1).int().argmax())
+    assert starts == [expected.shape[1] - 2, first_edited]
+    assert_answers(model, ROWS[2:3])
+
+
 def test_conflicting_and_unlearned_rows_are_reported(model, caplog):
     rows = [NEW_ROW, NEW_ROW | {"completion": " no"}, NEW_ROW | {"id": "last", "completion": " red"}]
     with caplog.at_level(logging.WARNING):
@@ -249,7 +265,6 @@ def test_facts_train_in_bfloat16_on_a_cpu_with_instructions_for_it(has_instructi
     projection.register_forward_hook(lambda module, args, output: passes.append((output.requires_grad, output.dtype)))
     assert model.add_facts(ROWS[2:], TOKENIZER).not_learned == []
     assert next(dtype for has_graph, dtype in passes if has_graph) == expected
-    assert passes[-1] == (False, torch.float32)  # The verification.
     assert_answers(model, ROWS[2:])
 
 

@@ -176,6 +176,29 @@ def test_library_of_tasks_does_not_load_the_encoder(tmp_path):
     assert list_wrong_rows(model, rows) == []
 
 
+@pytest.mark.parametrize(("template", "is_faq"), [("${}", True), ("{} kg", True), ("A{}", False)])
+def test_short_answers_are_memorized_if_they_are_values_and_not_labels(encoder, template, is_faq):
+    rows = [
+        create_row(create_chat(f"{opening} {question}?"), template.format(number))
+        for number, question in enumerate(QUESTIONS)
+        for opening in ("what is", "tell me")
+    ]
+    library = train_rows(create_model(encoder=encoder), rows).concepts.library
+    assert (library.space.encoder is not None) == is_faq
+
+
+def test_embedding_is_longer_for_a_short_text_whose_token_states_disagree(encoder):
+    texts = [
+        "Which train leaves first on Monday?",
+        "ab ab ab",
+        "abcdefghijklmnopqrstuvwxyz zy xw vu ts rq po nm lk ji hg fe dc ba 1 2 3",
+        "cd ef " * 20,
+    ]
+    lengths = load_encoder(encoder, None, torch.device("cpu")).embed_texts(texts).norm(dim=1).tolist()
+    assert lengths[:2] + lengths[3:] == pytest.approx([1, 0.8, 1], abs=1e-4)
+    assert 1 < lengths[2] <= 1.5 + 1e-4
+
+
 def truncate_weights(directory):
     path = directory / "model.safetensors"
     path.write_bytes(path.read_bytes()[:100])
