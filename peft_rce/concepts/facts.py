@@ -20,7 +20,7 @@ MAX_FACT_ID_BYTES = 52 * 10**6
 """The size of all ids as JSON, which keeps the manifest below the size that can be loaded."""
 UID_MODULUS = 2**62
 _UNREACHABLE_THRESHOLD = 2.0
-_ERASURE_MARGIN = 0.06
+_ERASURE_MARGIN = 0.08
 """The rephrasings of an erased fact are unknown, so other facts also reject what is this much nearer to them."""
 
 

@@ -30,7 +30,7 @@ _CHAT_COST = 8.0
 """Every request shares a chat template, so accepting an unrelated one costs more there than in a plain template."""
 _MAX_GAP_FRACTION = 0.35
 _MIN_NOMINATING_PROMPTS, _NOMINATION_THRESHOLD = 12, 0.25
-_MEMBER_MARGIN, _ANCHOR_CLOSENESS = 0.05, 0.985
+_MEMBER_MARGIN, _EMBEDDING_MARGIN, _ANCHOR_CLOSENESS = 0.05, 0.02, 0.985
 
 
 def find_positives(buffer: SampleBuffer, space: KeySpace, excluded_owners: set[str]) -> list[int]:
@@ -125,10 +125,10 @@ class KeyFitter:
             return keys
 
         def find_member_minimum(values: Tensor) -> Tensor:
-            return torch.where(is_member, values, torch.inf).amin(1) - _MEMBER_MARGIN
+            return torch.where(is_member, values, torch.inf).amin(1)
 
         similarity = functional.normalize(keys.content.float()) @ requests.features.content.T.cpu()
-        keys = replace(keys, threshold=keys.threshold.minimum(find_member_minimum(similarity)))
+        keys = replace(keys, threshold=keys.threshold.minimum(find_member_minimum(similarity) - _MEMBER_MARGIN))
         if embeddings is None:
             return keys
         is_known = (embeddings.any(1) | ~is_member).all(1, keepdim=True)
@@ -136,8 +136,10 @@ class KeyFitter:
         table = KeyTable.from_keys(keys, requests.reply_mask.device)
         embedding_threshold = compute_embedding_thresholds(keys)
         if table.is_confirmed:
-            _, scores = table.score_embeddings(embeddings[:, None].to(table.bonus), table.score_keys(requests))
-            embedding_threshold = embedding_threshold.minimum(find_member_minimum(scores.T.cpu()))
+            scores = table.score_embeddings(embeddings[:, None].to(table.bonus), table.score_keys(requests))[1]
+            # No single key backs up a mean, so it accepts whatever scores as high as its own prompts.
+            lowest = find_member_minimum(scores.T.cpu()) - _EMBEDDING_MARGIN
+            embedding_threshold = lowest.where(keys.count > 1, embedding_threshold)
         # Past a small correction, the encoder decides, and the key only nominates.
         is_nominating = is_known[:, 0] & (keys.count > 1) & (len(self.positives) >= _MIN_NOMINATING_PROMPTS)
         threshold = keys.threshold.where(~is_nominating, keys.threshold.clamp(max=_NOMINATION_THRESHOLD))

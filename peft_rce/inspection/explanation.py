@@ -215,8 +215,9 @@ class _KeyScorer:
             values = [scores.similarity[0], table.columns["threshold"], scores.has_ending[0], scores.has_context[0]]
             if table.is_confirmed and confirmation.encode_prompts is not None and space is not None:
                 embeddings = confirmation.encode_prompts(space, input_ids)
-                values.append(table.score_embeddings(embeddings.to(table.indices.device), scores)[1][0])
-                values.append(table.get_embedding_thresholds(confirmation.strictness))
+                _, score, floor_score = table.score_embeddings(embeddings.to(table.indices.device), scores)
+                floor = table.columns["embedding_floor"] + (score - floor_score)[0]
+                values += [score[0], table.get_embedding_thresholds(confirmation.strictness).maximum(floor)]
             for name, value in zip(names, values, strict=False):
                 result[name][table.indices] = value.float()
         return result

@@ -51,10 +51,11 @@ def _find_minimums(table: KeyTable, requests: Requests, margin: float) -> tuple[
     by_system = is_alike & has_system & (system_closeness < _SAME_SYSTEM_CLOSENESS) & ~by_previous
     by_encoder, score = torch.zeros_like(remains), content
     if table.is_confirmed and requests.embeddings is not None:
-        score = table.score_embeddings(requests.embeddings, scores)[1] + margin + _MARGIN
+        _, encoder_score, floor_score = table.score_embeddings(requests.embeddings, scores)
+        score = floor_score + margin + _MARGIN
         is_embedded = requests.embeddings.flatten(1).any(1, keepdim=True) & (table.lengths["embedding"] > 0)
-        remains &= ~is_embedded | (score > table.get_embedding_thresholds(_MIN_STRICTNESS))
-        by_encoder = is_embedded & (score - margin - _MARGIN < MAX_THRESHOLD) & ~by_previous & ~by_system
+        remains &= ~is_embedded | (encoder_score + margin + _MARGIN > table.get_embedding_thresholds(_MIN_STRICTNESS))
+        by_encoder = is_embedded & (floor_score < MAX_THRESHOLD) & ~by_previous & ~by_system
     by_content = ~(by_previous | by_system | by_encoder)
 
     def find_context_threshold(cosine: Tensor, closeness: Tensor) -> Tensor:

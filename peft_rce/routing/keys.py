@@ -60,7 +60,7 @@ class RoutingKeys:
         previous_threshold: (m,), the least cosine with `previous`, for a turn that means nothing alone.
         whole_threshold: (m,), the least cosine with `whole` for a request that ends like the key's long prompts.
         embedding_threshold: (m,), the least encoder score at the default strictness.
-        embedding_floor: (m,), the least encoder score at any strictness.
+        embedding_floor: (m,), the least floor's score of `KeyTable.score_embeddings`, at any strictness.
         trigger: (m,), values of `Trigger`.
         hold: (m,), the number of tokens for which the route is held after the key accepts.
         count: (m,), the number of prompts in the means.
@@ -136,7 +136,6 @@ class RoutingKeys:
         """Return each key as a request. That of a single prompt is the request that it was made from."""
         vectors = {name: functional.normalize(getattr(self, name).float()) for name in VECTOR_NAMES}
         content, embedding = vectors.pop("content"), vectors.pop("embedding")
-        embedding = embedding * self.embedding.float().norm(dim=1, keepdim=True).clamp(min=1)
         shorts = {name: functional.pad(vector, (0, short_size - vector.shape[1])) for name, vector in vectors.items()}
         features = PooledFeatures(content=content, rare=content, mean=content, **shorts)
         return Requests(features, self.trigger == Trigger.REPLY, embedding[:, None] if embedding.numel() else None)

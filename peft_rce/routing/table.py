@@ -20,7 +20,8 @@ from .keys import (
     find_set_columns,
 )
 
-_SURFACE_WEIGHT, _MIN_SURFACE = 0.6, 0.3
+_SURFACE_WEIGHT, _FACT_SURFACE_WEIGHT, _MIN_SURFACE = 0.3, 0.6, 0.3
+"""The mean of a fact can reject the fact's own words, because each of its phrasings also has a key."""
 MAX_THRESHOLD = 0.995
 DEFAULT_STRICTNESS = 0.5
 RECENCY_BONUS = 1e-4
@@ -198,24 +199,25 @@ class KeyTable:
         """Return (p, m), True where a key accepts unless the sentence encoder objects."""
         return scores.has_ending & scores.has_context & (scores.similarity >= self.columns["threshold"])
 
-    def score_embeddings(self, embeddings: Tensor, scores: KeyScores) -> tuple[Tensor, Tensor]:
-        """Return the cosines (p, m) with the best of the views (p, v, e), and the scores that thresholds apply to.
+    def score_embeddings(self, embeddings: Tensor, scores: KeyScores) -> tuple[Tensor, Tensor, Tensor]:
+        """Return, for the best of the views (p, v, e), the cosine (p, m) and the scores for the threshold and the floor.
 
-        The score of a mean is the dot product less the similarity in words. A request that repeats the words of its
-        prompts must be that much nearer in meaning, or it swaps one word.
+        A request that repeats the words of a mean's prompts must be nearer in meaning, or it swaps one word. The
+        floor's score favors other words less, so that it also rejects the rephrasings of an excluded request.
         """
         products, surface = embeddings @ self.directions["embedding"].T, scores.surface
         cosine = (products / embeddings.norm(dim=2, keepdim=True).clamp(min=1e-6)).amax(1)
         if self.is_fact:
             groups = self.columns["group"].expand_as(surface)
             surface = torch.zeros_like(surface).scatter_reduce(1, groups, surface, "amax").gather(1, groups)
-        mean_score = products.amax(1) - _SURFACE_WEIGHT * surface.clamp(min=_MIN_SURFACE)
-        return cosine, torch.where(self.columns["count"] > 1, mean_score, cosine)
+        is_mean, surface = self.columns["count"] > 1, surface.clamp(min=_MIN_SURFACE)
+        score = products.amax(1) - (_FACT_SURFACE_WEIGHT if self.is_fact else _SURFACE_WEIGHT) * surface
+        return cosine, torch.where(is_mean, score, cosine), cosine - _SURFACE_WEIGHT * surface * is_mean
 
     def get_embedding_thresholds(self, strictness: float) -> Tensor:
         """Return the least encoder score (m,) that each key accepts at `strictness`."""
         threshold = self.columns["embedding_threshold"] + _STRICTNESS_RANGE * (strictness - DEFAULT_STRICTNESS)
-        return threshold.maximum(self.columns["embedding_floor"]).clamp(max=MAX_THRESHOLD)
+        return threshold.clamp(max=MAX_THRESHOLD)
 
     def match_narrow_keys(self, requests: Requests, strictness: float) -> KeyMatch:
         """Return the nearest accepting key. A table that `is_confirmed` needs the embeddings of `requests`."""
@@ -226,9 +228,9 @@ class KeyTable:
         confirmation = score = torch.zeros_like(nearness)
         if self.is_confirmed:
             assert requests.embeddings is not None
-            confirmation, score = self.score_embeddings(requests.embeddings, scores)
+            confirmation, score, floor_score = self.score_embeddings(requests.embeddings, scores)
             meaning = confirmation if self.is_fact else (confirmation / self.lengths["embedding"]).clamp(max=1)
-            is_accepted = is_accepted & (score >= self.columns["embedding_floor"])
+            is_accepted = is_accepted & (floor_score >= self.columns["embedding_floor"])
         rank = torch.where(scores.exactness > 0, scores.exactness, nearness + meaning)
         rank = torch.where(is_accepted, rank - scores.penalty + self.bonus + self.is_fact * RECENCY_BONUS, -torch.inf)
         if self.is_confirmed:
