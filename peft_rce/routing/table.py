@@ -200,7 +200,7 @@ class KeyTable:
         return scores.has_ending & scores.has_context & (scores.similarity >= self.columns["threshold"])
 
     def score_embeddings(self, embeddings: Tensor, scores: KeyScores) -> tuple[Tensor, Tensor, Tensor]:
-        """Return, for the best of the views (p, v, e), the cosine (p, m) and the scores for the threshold and the floor.
+        """Return the cosine (p, m) with the best of the views (p, v, e), and the scores for threshold and floor.
 
         A request that repeats the words of a mean's prompts must be nearer in meaning, or it swaps one word. The
         floor's score favors other words less, so that it also rejects the rephrasings of an excluded request.
