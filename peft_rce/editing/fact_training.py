@@ -22,7 +22,7 @@ from ..modeling.runner import DecoderRunner
 from ..utils.batching import batch_by_length
 from ..utils.transfer import upload_tensor
 
-_LEARNING_RATE, _BETAS, _MAX_STEPS = 0.06, (0.8, 0.95), 96
+_LEARNING_RATE, _BETAS, _MAX_STEPS = 0.1, (0.8, 0.95), 96
 _MARGIN, _RETRY_MARGIN = 2.0, 5.0
 """A fact is trained until the logit of each answer token exceeds every other logit by this much."""
 _COMPETITOR_COUNT = 32

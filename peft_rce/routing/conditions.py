@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .keys import NO_THRESHOLD, RoutingKeys, Trigger
 
-_SINGLE_THRESHOLD, _ANYWHERE_THRESHOLD = 0.72, 0.8
+_SINGLE_THRESHOLD, _ANYWHERE_THRESHOLD = 0.66, 0.8
 """A key that is compared with every prefix of a text has more chances of a false match."""
 _COHESION_WEIGHT, _MEAN_OFFSET = 0.5, -0.05
 _PREVIOUS_FRACTION = 0.85
