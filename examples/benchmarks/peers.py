@@ -33,9 +33,9 @@ class Trained(NamedTuple):
 
 
 class Peers:
-    def __init__(self, stream: Path, prose: Path, adapters: Path, rate: float | None) -> None:
+    def __init__(self, stream: Path, prose: Path, adapters: Path, rate: float | None, dtype: str) -> None:
         self._rate = rate
-        self.benchmark, self.prose, self.adapters = Benchmark(), prose, adapters
+        self.benchmark, self.prose, self.adapters = Benchmark(dtype=dtype), prose, adapters
         self.trains, self.tests = zip(*read_tasks(stream).values(), strict=True)
         self._scored: dict[tuple[Trained, int], float] = {}
 
@@ -68,6 +68,7 @@ class Peers:
             "training_cpu_seconds": round(sum(run.seconds for run in runs)),
             "megabytes": round(sum(file.stat().st_size for file in files) / 1e6, 1),
             "learning_rate": rate,
+            "dtype": self.benchmark.dtype,
         }
 
     def _score_task(self, run: Trained, task: int) -> float:
@@ -189,9 +190,11 @@ if __name__ == "__main__":
     parser.add_argument("peers", nargs="*", metavar="PEER", help=f"of {', '.join(PEERS)}; by default all")
     parser.add_argument("--prose", type=Path, required=True)
     parser.add_argument("--rate", type=float)
+    parser.add_argument("--dtype", default="float32")
     parser.add_argument("--adapters", type=Path, help="a directory in which to keep the adapters")
     arguments = parser.parse_intermixed_args()
     with tempfile.TemporaryDirectory() as temporary:
-        peers = Peers(arguments.stream, arguments.prose, arguments.adapters or Path(temporary), arguments.rate)
+        adapters = arguments.adapters or Path(temporary)
+        peers = Peers(arguments.stream, arguments.prose, adapters, arguments.rate, arguments.dtype)
         for name in arguments.peers or PEERS:
             save_result(f"peers_{arguments.stream.name}_{name}", getattr(peers, f"measure_{name}")())

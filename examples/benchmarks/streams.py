@@ -22,8 +22,8 @@ Result = dict[str, object]
 
 
 class Streams:
-    def __init__(self, data: Path, adapters: Path, seed: int) -> None:
-        self.data, self.adapters, self.seed, self.benchmark = data, adapters, seed, Benchmark()
+    def __init__(self, data: Path, adapters: Path, seed: int, dtype: str) -> None:
+        self.data, self.adapters, self.seed, self.benchmark = data, adapters, seed, Benchmark(dtype=dtype)
         self.intents = read_tasks(data / "streams/intents")
 
     def run_stream(self, name: str, tasks: Tasks) -> Result:
@@ -42,6 +42,7 @@ class Streams:
             "drift": self.measure_drift(model),
             "edits_prompt": [concept.edits_prompt for concept in model.concepts],
             "keys": [concept.key_count for concept in model.concepts],
+            "dtype": benchmark.dtype,
         }
 
     @torch.no_grad()
@@ -68,7 +69,7 @@ class Streams:
         return self.run_stream("skills", read_tasks(self.data / "streams/skills"))
 
     def measure_sorted_skills(self) -> Result:
-        streams = Streams(self.data, self.adapters / "sorted", self.seed)
+        streams = Streams(self.data, self.adapters / "sorted", self.seed, self.benchmark.dtype)
         streams.benchmark.sorts_by_length = True
         return streams.measure_skills()
 
@@ -100,12 +101,13 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("names", nargs="+", choices=names)
     parser.add_argument("--seed", type=int, default=0, help="orders the rows")
+    parser.add_argument("--dtype", default="float32")
     parser.add_argument("--adapters", type=Path)
     arguments = parser.parse_args()
     logging.basicConfig(format="%(message)s")
     logging.getLogger("peft_rce").setLevel(logging.INFO)
     with tempfile.TemporaryDirectory() as directory:
-        streams = Streams(arguments.data, arguments.adapters or Path(directory), arguments.seed)
+        streams = Streams(arguments.data, arguments.adapters or Path(directory), arguments.seed, arguments.dtype)
         for name in arguments.names:
             save_result(
                 f"{name}_seed_{arguments.seed}" if arguments.seed else name, getattr(streams, f"measure_{name}")()
