@@ -127,7 +127,7 @@ def measure_pair(benchmark: Benchmark, pair: Pair, directory: Path, *, is_long: 
         model = benchmark.train_model(create_model(), pair.joint, passes=factor * JOINT_PASSES, **options)
         accuracy[name if factor == 1 else f"{name}_long"] = benchmark.measure_accuracy(model, pair.test)
         print(parents, accuracy, flush=True)
-    return {"parents": parents, "accuracy": accuracy}
+    return {"parents": parents, "accuracy": accuracy, "dtype": benchmark.dtype}
 
 
 if __name__ == "__main__":
@@ -135,10 +135,10 @@ if __name__ == "__main__":
     parser.add_argument("data", type=Path)
     parser.add_argument("pairs", nargs="*", metavar="PAIR", help=f"of {', '.join(PAIRS)}; by default all")
     parser.add_argument("--long", action="store_true")
+    parser.add_argument("--dtype", default="float32")
     arguments = parser.parse_intermixed_args()
     for pair_name in arguments.pairs or PAIRS:
         with tempfile.TemporaryDirectory() as temporary:
-            result = measure_pair(
-                Benchmark(), PAIRS[pair_name](arguments.data), Path(temporary), is_long=arguments.long
-            )
+            pair = PAIRS[pair_name](arguments.data)
+            result = measure_pair(Benchmark(dtype=arguments.dtype), pair, Path(temporary), is_long=arguments.long)
         save_result(f"composition_{pair_name}", result)

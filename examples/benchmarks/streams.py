@@ -16,7 +16,7 @@ import torch
 from common import Benchmark, Rows, compute_mean, read_tasks, save_result
 from peft import PeftModel
 
-WINDOW_COUNT, WINDOW_LENGTH, TRANSFER_ROWS = 64, 64, 96
+WINDOW_COUNT, WINDOW_LENGTH, TRANSFER_ROWS, REPEATED_ROWS = 64, 64, 96, 128
 Tasks = dict[str, tuple[Rows, Rows]]
 Result = dict[str, object]
 
@@ -79,6 +79,14 @@ class Streams:
     def measure_extraction(self) -> Result:
         return self.run_stream("extraction", read_tasks(self.data / "streams/extraction"))
 
+    def measure_single_optimizer(self) -> Result:
+        """Four tasks of `intents` and then more rows of the first, under one optimizer at a constant rate."""
+        benchmark, (trains, tests) = self.benchmark, zip(*list(self.intents.values())[:4], strict=True)
+        stream = trains[0][:-REPEATED_ROWS], *trains[1:], trains[0][-REPEATED_ROWS:]
+        model = benchmark.train_model(benchmark.create_model(), *stream, seed=self.seed)
+        final = [benchmark.measure_accuracy(model, test) for test in tests]
+        return {"final": final, "mean": compute_mean(final), "concepts": len(model.concepts), "dtype": benchmark.dtype}
+
     def measure_transfer(self) -> Result:
         """The later tasks of `intents` from few rows, learned in turn and each on an empty library."""
         benchmark, model, in_turn, alone = self.benchmark, self.benchmark.create_model(), [], []
@@ -96,7 +104,7 @@ class Streams:
 
 
 if __name__ == "__main__":
-    names = ("intents", "skills", "sorted_skills", "instructions", "extraction", "transfer")
+    names = ("intents", "skills", "sorted_skills", "instructions", "extraction", "single_optimizer", "transfer")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("names", nargs="+", choices=names)

@@ -96,9 +96,9 @@ class CandidateParameters(nn.Module):
     def get_shared_weights(self) -> dict[str, Tensor]:
         return {name: weight for name, weight in self.named_parameters() if not name.startswith(CANDIDATE_PREFIX)}
 
-    def get_gradients(self) -> list[Tensor]:
+    def get_gradients(self) -> dict[str, Tensor]:
         present = {name: weight.grad for name, weight in self.named_parameters() if weight.grad is not None}
-        return [gather_full_tensor(gradient) for gradient in _stack_layers(present).values()]
+        return {name: gather_full_tensor(gradient) for name, gradient in _stack_layers(present).items()}
 
     def copy_weights(self) -> dict[str, Tensor]:
         """Return an unsharded float32 copy of the weights, on their device."""

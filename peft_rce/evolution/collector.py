@@ -140,7 +140,12 @@ class StatisticsCollector:
         return _Positions.from_columns([example.batch_index for example in self._examples], columns, self._device)
 
     def _compute_losses(self, log_probs: Tensor) -> Tensor:
-        return self._scored.average_values(_compute_token_losses(log_probs, self._targets[self._scored.coordinates]))
+        """Without labels the next token can be unknown, and the loss that the model expects replaces the actual one."""
+        targets = self._targets[self._scored.coordinates].to(log_probs.device)
+        losses = _compute_token_losses(log_probs, targets)
+        if self._forward.batch.shift_labels is None:
+            losses = torch.where(targets >= 0, losses, compute_entropy(log_probs))
+        return self._scored.average_values(losses)
 
     def _compare_libraries(self, inputs: dict[str, Any], reference: ForwardFactory, log_probs: Tensor) -> None:
         head, index, forward = self._head, self._scored.coordinates, self._forward
@@ -288,8 +293,4 @@ def _create_targets(batch: TokenBatch) -> Tensor:
 
 
 def _compute_token_losses(log_probs: Tensor, targets: Tensor) -> Tensor:
-    """Where the next token is unknown, the loss that the model expects takes the place of the actual loss."""
-    targets = targets.to(log_probs.device)
-    return torch.where(
-        targets >= 0, -log_probs.gather(1, targets.clamp(min=0)[:, None])[:, 0], compute_entropy(log_probs)
-    )
+    return -log_probs.gather(1, targets.to(log_probs.device).clamp(min=0)[:, None])[:, 0]

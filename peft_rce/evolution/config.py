@@ -66,6 +66,8 @@ class EvolutionConfig:
     """Whether a candidate starts from the one or two concepts under which its first examples have the least loss."""
     average: bool = True
     """Whether a concept gets the average of its latest weights, where the learning rate has not been annealed."""
+    correct_steps: bool = True
+    """Whether each step of torch's Adam or AdamW is turned toward the latest gradient, orthogonalized and doubled."""
     generator: bool = False
     """Whether an MLP proposes a new candidate's basis (Eq. 3)."""
     generator_width: int = 64

@@ -22,7 +22,7 @@ from ..utils.distributed import gather_full_tensor
 from ..utils.transfer import use_cpu_default
 from . import planning
 from .admission import AdmissionResult, describe_full_library, evaluate_admission, is_revisited
-from .candidate import CandidateParameters
+from .candidate import CandidateParameters, Weights
 from .collector import StatisticsCollector
 from .examples import TrainingExample, create_gate_override, find_dependent_tokens, find_examples
 from .invariance import Invariance
@@ -36,6 +36,7 @@ from .spawn import create_spawn, detect_failure
 from .state import STATE_VERSION, CandidateState
 from .statistics import BatchStatistics
 from .step import StepSummary, combine_statistics, get_inputs, summarize_step
+from .step_correction import correct_step
 
 logger = logging.getLogger(__name__)
 
@@ -270,7 +271,7 @@ class EvolutionEngine:
 
     def _summarize_step(self, statistics: BatchStatistics) -> StepSummary:
         device, state = statistics.values.device, self.state
-        checks = [gradient.isfinite().all().to(device) for gradient in self.parameters.get_gradients()]
+        checks = [gradient.isfinite().all().to(device) for gradient in self.parameters.get_gradients().values()]
         is_finite = torch.stack([*checks, torch.ones((), dtype=torch.bool, device=device)]).all()
         shift = (
             torch.zeros((), device=device)
@@ -384,11 +385,14 @@ class EvolutionEngine:
             state.merging.propose_merge(self.admitted, partial(is_revisited, self.admitted, state=state))
 
     @torch.no_grad()
-    def record_weights(self, learning_rate: float) -> None:
-        """Record the weights after an optimizer step. A step that made any of them non-finite is undone."""
+    def record_weights(self, learning_rate: float, before: Weights | None = None) -> None:
+        """Record the weights after a step, which is corrected if `before` is given, and undone if it is not finite."""
         if (state := self.state) is None:
             return
         weights = self.parameters.copy_weights()
+        if before is not None:
+            with torch.autocast(state.pooled_state.device.type, enabled=False):
+                weights = correct_step(before, weights, self.parameters.get_gradients())
         is_finite = torch.stack([weight.isfinite().all() for weight in weights.values()]).all()
         weights = {name: torch.where(is_finite, weight, state.weights[name]) for name, weight in weights.items()}
         self.parameters.assign_weights(weights)

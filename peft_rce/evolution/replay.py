@@ -94,7 +94,7 @@ def recompute_gradient(
         gradients = torch.autograd.grad(loss, list(leaves.values()), materialize_grads=True)
         sums = [total + gradient for total, gradient in zip(sums, gradients, strict=True)]
     sums = [parts.sum(0) for parts in gather_rows([total[None] for total in sums])]
-    norm, trainer_norm = (torch.nn.utils.get_total_norm(tensors) for tensors in (sums, parameters.get_gradients()))
+    norm, trainer_norm = map(torch.nn.utils.get_total_norm, (sums, parameters.get_gradients().values()))
     if not 0 < (scale := float(trainer_norm / norm)) < torch.inf:
         return False
     parameters.zero_grad(set_to_none=False)

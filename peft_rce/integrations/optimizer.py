@@ -59,10 +59,13 @@ def _decide_step(optimizer: Optimizer) -> None:
             reset_moments(optimizer, engine.parameters)
         if not decision.applies_gradient:
             engine.parameters.zero_grad()
+        # Other optimizers may keep a copy of the weights, which a correction would not reach.
+        elif engine.config.correct_steps and isinstance(optimizer, torch.optim.Adam):
+            binding.weights_before_step = engine.parameters.copy_weights()
 
 
 def _discard_unobserved_gradient(optimizer: Optimizer, parameters: CandidateParameters) -> None:
-    has_gradient = any(gradient.any() for gradient in parameters.get_gradients())
+    has_gradient = any(gradient.any() for gradient in parameters.get_gradients().values())
     if has_gradient and not parameters.training:
         # LoRA trains in either mode, so loops that never leave evaluation mode are common.
         logger.warning("a step was taken in evaluation mode; the adapter is now in training mode")
@@ -92,7 +95,8 @@ def run_after_step(optimizer: Optimizer, args: _Args, kwargs: _Kwargs) -> None:
         # A dropped step, or the outer of two nested steps, must not advance the average of the weights.
         if binding.has_unrecorded_step:
             binding.has_unrecorded_step = False
-            binding.engine.record_weights(float(optimizer.param_groups[group_index].get("lr") or 0.0))
+            before, binding.weights_before_step = binding.weights_before_step, None
+            binding.engine.record_weights(float(optimizer.param_groups[group_index].get("lr") or 0.0), before)
 
 
 def reset_moments(optimizer: Optimizer, parameters: CandidateParameters) -> None:

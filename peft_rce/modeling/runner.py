@@ -22,6 +22,7 @@ from ..utils.batching import batch_by_length
 from ..utils.distributed import gather_full_tensor, gather_rows
 from ..utils.transfer import upload_tensor
 from .context import AuxiliaryForward, SharedPrefixCache, StopForward, run_auxiliary
+from .cpu_linear import use_fast_linear
 from .decoder import Decoder
 from .delimiters import probe_template
 from .encoder import VIEW_COUNT, find_encoder, load_encoder, select_encoder_name, split_views
@@ -231,6 +232,7 @@ class DecoderRunner:
         try:
             with (
                 run_auxiliary(auxiliary),
+                use_fast_linear(self.decoder.model),
                 skip_lower_layers(self.decoder, auxiliary.cached_hidden_states),
                 torch.set_grad_enabled(auxiliary.has_graph),
             ):

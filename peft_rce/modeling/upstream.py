@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from peft import PeftType
 from peft.utils.other import get_pattern_key as get_pattern_key
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.fsdp import FlatParameter
 from transformers import PreTrainedModel
 from transformers.cache_utils import DummyLayer as DummyLayer
@@ -29,6 +29,11 @@ def register_peft_type(name: str) -> PeftType:
         PeftType._member_names_.append(name)
         PeftType._member_map_[name] = PeftType._value2member_map_[name] = member
     return PeftType(name)
+
+
+def multiply_with_onednn(left: Tensor, right: Tensor) -> Tensor:
+    """Return `left @ right.T` for float32 matrices on a CPU. The public functions of torch would copy `left`."""
+    return torch.ops.mkldnn._linear_pointwise(left, right, None, "none", [], "")
 
 
 def wrap_method(owner: object, name: str, wrapper: Callable[..., object]) -> None:

@@ -27,7 +27,7 @@ from ..concepts.serialization import (
     check_base,
     serialize_library,
 )
-from ..evolution.candidate import CandidateParameters
+from ..evolution.candidate import CandidateParameters, Weights
 from ..evolution.engine import EvolutionEngine
 from ..sharing.files import LIBRARY_MARKER
 from ..utils.distributed import broadcast_object, gather_full_tensor
@@ -45,6 +45,7 @@ class OptimizerBinding:
         self.optimizer: weakref.ref[Optimizer] | None = None
         self.is_stepping = False
         self.has_unrecorded_step = False
+        self.weights_before_step: Weights | None = None
         _BINDINGS.add(self)
 
     def __reduce__(self) -> tuple[object, ...]:

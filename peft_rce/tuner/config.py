@@ -75,6 +75,7 @@ class RCEConfig(EvolutionConfig, PeftConfig):
             "detect_change": False,
             "warm_start": False,
             "average": False,
+            "correct_steps": False,
             "generator": True,
             "generator_width": 512,
             "admission": "reconstruction",

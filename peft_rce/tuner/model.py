@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import NoReturn, TypedDict, Unpack
 
+import torch
 from peft.tuners.tuners_utils import BaseTuner
 from peft.utils import AuxiliaryTrainingWrapper
 from torch import Tensor, nn
@@ -19,6 +20,7 @@ from ..editing.facts import AddedFacts
 from ..evolution.candidate import CandidateParameters, split_by_layer
 from ..modeling import upstream
 from ..modeling.context import context
+from ..modeling.cpu_linear import use_fast_linear
 from ..modeling.decoder import Decoder
 from ..modeling.fused_head import call_at_labeled_positions, can_select_positions
 from ..modeling.late_logits import LateLogits
@@ -150,9 +152,10 @@ class RCEModel(BaseTuner):
             output = self.model(*args, **kwargs)
             weight = self.peft_config[self.active_adapters[0]].discriminative_weight
             return add_discriminative_loss(self.model, output, kwargs, rejected, weight)
-        if can_select_positions(self.model, kwargs):
-            return call_at_labeled_positions(self.model, args, kwargs)
-        return self._late_logits.call_model(self.model, args, kwargs)
+        with use_fast_linear(self.model) if self.model.training and torch.is_grad_enabled() else nullcontext():
+            if can_select_positions(self.model, kwargs):
+                return call_at_labeled_positions(self.model, args, kwargs)
+            return self._late_logits.call_model(self.model, args, kwargs)
 
     def set_adapter(self, adapter_name: str | list[str], inference_mode: bool = False) -> None:
         """Activate one adapter or several, or raise `ValueError` if a name is unknown."""

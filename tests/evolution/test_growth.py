@@ -115,7 +115,7 @@ def test_new_labels_win_over_old_ones(same_run):
     run_steps(model, optimizer if same_run else create_optimizer(model), relabelled)
     _, new = model.concepts
     assert compute_accuracy(model, 0, shift=7) == compute_accuracy(model, 1) == 1
-    assert old.id in new.parents and new.replaces == (old.id,)
+    assert new.replaces == (old.id,)
     assert list_event_kinds(model)[-2:] == ["admit", "prune"]
 
 
