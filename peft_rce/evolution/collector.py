@@ -114,6 +114,7 @@ class StatisticsCollector:
         )
         if plan.reference is not None and inputs is not None:
             self._compare_libraries(inputs, plan.reference, log_probs)
+        del log_probs
         with torch.autocast(self._device.type, enabled=False):
             self._collect_states()
         self._collect_samples(self._measure_invariance())
@@ -158,8 +159,10 @@ class StatisticsCollector:
         reference_hidden = run_library(reference)
         self._values[:, Column.REFERENCE_LOSS] = self._compute_losses(head.compute_log_probs(reference_hidden[index]))
         targets = self._targets[index].to(log_probs.device)[:, None]
-        error = log_probs.exp().scatter_add(1, targets.clamp(min=0), -torch.ones_like(log_probs[:, :1]))
-        self._own_gradient = head.backpropagate_gradient(error * (targets >= 0))
+        minus_one = -torch.ones_like(log_probs[:, :1])
+        self._own_gradient = head.backpropagate_gradient(
+            log_probs.exp().scatter_add_(1, targets.clamp(min=0), minus_one).mul_(targets >= 0)
+        )
         if self._plan.merged is not None:
             merged_log_probs = head.compute_log_probs(run_library(self._plan.merged)[index])
             self._values[:, Column.MERGED_LOSS] = self._compute_losses(merged_log_probs)

@@ -4,9 +4,11 @@ import hashlib
 import random
 from array import array
 from collections.abc import Callable, Iterator, Sequence
+from itertools import batched
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ..concepts.device import get_pooler
 from ..concepts.library import Library
@@ -24,7 +26,8 @@ _MAX_OPENING_LENGTH, _MAX_CLOSING_LENGTH = 5, 16
 _MAX_LABEL_WORDS, _MAX_LABEL_LENGTH = 2, 16
 _MAX_DEPENDENT_LENGTH = 6
 """A turn of so few tokens, such as "yes, please", means nothing without the turn before it."""
-_POOLED_SEQUENCES = 64
+_SEQUENCES_PER_PASS, _POOLED_CPU_TOKENS, _POOLED_ACCELERATOR_TOKENS = 64, 256, 8192
+"""Pooling needs about 30 KB for each token. An accelerator is faster with few, large batches."""
 _CASES: tuple[Callable[[str], str], ...] = (str.upper, str.title, str.lower, str.capitalize)
 _SENTENCE_PUNCTUATION = ",.?!'\")’”%。？！"  # noqa: RUF001
 
@@ -133,12 +136,19 @@ def pool_sequences(runner: Runner, library: Library, sequences: Sequence[list[in
     """Run the base model up to the key layer, and yield the features (t, ...) and the turns of each sequence."""
     assert library.space is not None
     layer = library.space.layer
-    for start in range(0, len(sequences), _POOLED_SEQUENCES):
-        group = sequences[start : start + _POOLED_SEQUENCES]
-        states = torch.nn.utils.rnn.pad_sequence([s[layer] for s in runner.compute_states(group, [layer])], True)
-        batch = TokenBatch.from_input_ids(upload_tensor(pad_sequences(group)["input_ids"], states.device))
-        with torch.autocast(states.device.type, enabled=False):
-            features, turns, _ = get_pooler(library, states.device).pool_features(states, batch)
-        for index, sequence in enumerate(group):
-            parts = ([tensor[index, : len(sequence)] for tensor in tensors] for tensors in (features, turns))
-            yield Pooled(PooledFeatures(*next(parts)), type(turns)(*next(parts)), [])
+    for group in batched(sequences, _SEQUENCES_PER_PASS):
+        states = [found[layer] for found in runner.compute_states(group, [layer])]
+        max_tokens = _POOLED_CPU_TOKENS if states[0].is_cpu else _POOLED_ACCELERATOR_TOKENS
+        size = max(max_tokens // max(map(len, group)), 1)
+        for start in range(0, len(group), size):
+            yield from _pool_batch(library, group[start : start + size], states[start : start + size])
+
+
+def _pool_batch(library: Library, sequences: Sequence[list[int]], states: list[Tensor]) -> Iterator[Pooled]:
+    padded = torch.nn.utils.rnn.pad_sequence(states, batch_first=True)
+    batch = TokenBatch.from_input_ids(upload_tensor(pad_sequences(sequences)["input_ids"], padded.device))
+    with torch.autocast(padded.device.type, enabled=False):
+        features, turns, _ = get_pooler(library, padded.device).pool_features(padded, batch)
+    for index, sequence in enumerate(sequences):
+        parts = ([tensor[index, : len(sequence)] for tensor in tensors] for tensors in (features, turns))
+        yield Pooled(PooledFeatures(*next(parts)), type(turns)(*next(parts)), [])

@@ -31,7 +31,7 @@ class LMHead(NamedTuple):
 
     def normalize_logits(self, outputs: Tensor) -> Tensor:
         """Return the log-probabilities that the model derives from the outputs of its `lm_head`."""
-        logits = outputs.float() * self.scale
+        logits = outputs.float() if self.scale == 1 else outputs.float() * self.scale
         return (logits if self.cap is None else (logits / self.cap).tanh() * self.cap).log_softmax(-1)
 
     def get_centered_rows(self, token_ids: Tensor) -> Tensor:

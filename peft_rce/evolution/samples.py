@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from ..concepts.library import Library
 from ..routing.keys import Trigger
@@ -32,6 +33,7 @@ _MAX_AUGMENTED_EXAMPLES = 64
 _PREAMBLE_LENGTHS = (8, 32)
 _PASSAGE_STRIDE = 2
 _VALUE, _MAX_VALUE_TOKENS = re.compile(r"[$€£¥]\s?\d|\b\d+(\s?([^\W\d]|[%€])|[:-]\d)|\w@\w"), 16
+_SPARE_ROW_COUNT = 128
 
 
 class Role(IntEnum):
@@ -171,7 +173,7 @@ class SampleBuffer:
     """At most `CAPACITIES` samples of each role. A full buffer keeps every completion represented.
 
     Attributes:
-        features: (sum of `CAPACITIES`, 3f + 5g) on the model's device. Row i belongs to `records[i]`.
+        features: (at least `len(records)`, 3f + 5g) on the model's device. Row i belongs to `records[i]`.
         records: The samples so far.
         owners: For each sample, the id of the concept that its example was routed to, or None.
         counts: By role, the number of samples that were offered.
@@ -193,14 +195,7 @@ class SampleBuffer:
     @classmethod
     def from_space(cls, space: KeySpace, device: torch.device) -> "SampleBuffer":
         features = torch.zeros(0, sum(space.feature_sizes), device=device)
-        return cls.from_samples(features, [], [], [0] * len(Role))
-
-    @classmethod
-    def from_samples(
-        cls, features: Tensor, records: list[SampleRecord], owners: list[str | None], counts: list[int]
-    ) -> "SampleBuffer":
-        padding = features.new_zeros(sum(CAPACITIES.values()) - len(features), features.shape[1])
-        return cls(torch.cat([features, padding]), records, owners, counts)
+        return cls(features, [], [], [0] * len(Role))
 
     def find_indices(self, role: Role) -> list[int]:
         return [index for index, record in enumerate(self.records) if record.role == role]
@@ -224,13 +219,15 @@ class SampleBuffer:
                 continue
             group_sizes[record.group] += record.role == Role.POSITIVE
             sources[slot] = row
+        if (missing_count := len(self.records) - len(self.features)) > 0:
+            self.features = functional.pad(self.features, (0, 0, 0, missing_count + _SPARE_ROW_COUNT))
         if sources:
             index = upload_tensor([list(sources), list(sources.values())], self.features.device)
             self.features[index[0]] = features.to(self.features.device)[index[1]]
 
     def add_tokens(self, source: int, prompt: list[int], completion: list[int]) -> None:
         """Store the tokens of one example, and forget those of evicted samples from time to time."""
-        if len(self.completions) > 2 * len(self.features):
+        if len(self.completions) > 2 * sum(CAPACITIES.values()):
             sources = {record.source for record in self.records}
             for table in (self.prompts, self.embeddings, self.completions):
                 for evicted in table.keys() - sources:

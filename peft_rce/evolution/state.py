@@ -223,7 +223,7 @@ class CandidateState:
         buffer, stored = None, state["merging"]
         if saved := state["buffer"]:
             records = [SampleRecord(*record) for record in saved["records"]]
-            buffer = SampleBuffer.from_samples(saved["features"], records, saved["owners"], saved["counts"])
+            buffer = SampleBuffer(saved["features"], records, saved["owners"], saved["counts"])
             buffer.embeddings = {source: tensor.cpu() for source, tensor in saved["embeddings"].items()}
             buffer.completions, buffer.head_rows = saved["completions"], saved["head_rows"]
         proposal = stored["proposal"]

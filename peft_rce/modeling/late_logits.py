@@ -12,6 +12,7 @@ from transformers.modeling_outputs import CausalLMOutputWithPast
 from . import upstream
 from .context import get_shift_labels
 from .losses import compute_sparse_loss, find_labeled_indices, is_plain_linear, restrict_head
+from .runner import DecoderRunner
 
 _LOGIT_ACCESSORS = {"logits", "items", "values", "get", "pop", "popitem", "copy", "setdefault", "__dict__"}
 
@@ -48,25 +49,26 @@ class LateLogitsOutput(CausalLMOutputWithPast):
 
 
 class LateLogits:
-    """Defers the logits of a model, if its first call shows that its logits and loss come directly from `lm_head`."""
+    """Defers the logits of a model, if a short call shows that its logits and loss come directly from `lm_head`."""
 
-    def __init__(self) -> None:
+    def __init__(self, runner: DecoderRunner) -> None:
+        self._runner = runner
         self._is_direct: bool | None = None
 
     def call_model(self, model: PreTrainedModel, args: tuple[object, ...], kwargs: dict[str, object]) -> object:
         """Return `model(*args, **kwargs)`, as a `LateLogitsOutput` if at most half of the positions have a label."""
-        if torch.compiler.is_compiling() or self._is_direct is False or not _can_defer(model, kwargs):
+        if torch.compiler.is_compiling() or not _can_defer(model, kwargs):
+            return model(*args, **kwargs)
+        if self._is_direct is None:
+            self._is_direct = _has_direct_logits(model, self._runner)
+        if not self._is_direct:
             return model(*args, **kwargs)
         shift_labels = get_shift_labels(kwargs)
         assert shift_labels is not None
-        indices = find_labeled_indices(shift_labels) if self._is_direct else None
-        is_sparse = indices is not None and 2 * len(indices) <= shift_labels.numel()
-        with restrict_head(() if indices is None else shift_labels.shape, indices if is_sparse else None) as head_call:
+        indices = find_labeled_indices(shift_labels)
+        is_sparse = 2 * len(indices) <= shift_labels.numel()
+        with restrict_head(shift_labels.shape, indices if is_sparse else None) as head_call:
             output = model(*args, **kwargs)
-        if self._is_direct is None:
-            self._is_direct = (
-                type(output) is CausalLMOutputWithPast and output.logits is head_call.logits is head_call.scored_logits
-            )
         if head_call.hidden_states is None:
             return output
         late_output = LateLogitsOutput(**output)
@@ -77,6 +79,14 @@ class LateLogits:
         head = model.get_output_embeddings()
         late_output.defer_logits(partial(_compute_logits, head, head_call.hidden_states, autocast))
         return late_output
+
+
+@torch.no_grad()
+def _has_direct_logits(model: PreTrainedModel, runner: DecoderRunner) -> bool:
+    input_ids = torch.zeros(1, 2, dtype=torch.long, device=model.device)
+    with runner.disable_concepts(), restrict_head((), None) as head_call:
+        output = model(input_ids=input_ids, labels=input_ids, use_cache=False)
+    return type(output) is CausalLMOutputWithPast and output.logits is head_call.logits is head_call.scored_logits
 
 
 def _can_defer(model: PreTrainedModel, kwargs: dict[str, object]) -> bool:

@@ -74,7 +74,7 @@ def compute_sparse_loss(
         shift_labels = shift_labels.flatten().to(logits.device)
         if indices is not None:
             shift_labels = shift_labels[indices.to(logits.device)]
-        elif (call is None or call.shape == ()) and len(shift_labels) * vocab_size == logits.numel():
+        elif call is None and len(shift_labels) * vocab_size == logits.numel():
             indices = (shift_labels != ignore_index).nonzero().flatten()
             if len(indices) < 0.75 * len(shift_labels):
                 logits, shift_labels = logits.reshape(-1, vocab_size).index_select(0, indices), shift_labels[indices]

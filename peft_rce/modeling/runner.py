@@ -31,7 +31,7 @@ from .skipping import skip_lower_layers
 
 logger = logging.getLogger(__name__)
 
-_BATCH_TOKENS = 1024
+_CPU_BATCH_TOKENS, _ACCELERATOR_BATCH_TOKENS = 512, 2048
 _MIN_FILL = 0.6
 _KEY_DEPTH = 0.2
 
@@ -156,7 +156,8 @@ class DecoderRunner:
     ) -> list[dict[int, Tensor]]:
         options = {"use_cache": False} if prefix_cache is None else prefix_cache.get_arguments()
         results: dict[int, dict[int, Tensor]] = {}
-        groups = batch_by_length(list(map(len, sequences)), max_tokens=_BATCH_TOKENS, min_fill=_MIN_FILL)
+        max_tokens = _CPU_BATCH_TOKENS if self.device.type == "cpu" else _ACCELERATOR_BATCH_TOKENS
+        groups = batch_by_length(list(map(len, sequences)), max_tokens=max_tokens, min_fill=_MIN_FILL)
         # FSDP expects every rank to run the same layers to their end.
         stop_layer = None if not groups or self.is_sharded else max(layers)
         with self._use_evaluation_mode():

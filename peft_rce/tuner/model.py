@@ -66,7 +66,7 @@ class RCEModel(BaseTuner):
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
-        self._late_logits = LateLogits()
+        self._late_logits = LateLogits(find_layer(self.model)[1].runner)
 
     @property
     def concepts(self) -> Concepts:
