@@ -94,6 +94,7 @@ class Speed:
         edit = Edit(torch.randn(s, d, r) / d**0.5, torch.zeros(s, r), torch.randn(s, r, d) / d).to(dtype=torch.float16)
         for index in range(count):
             keys = create_keys(space, KEYS_PER_CONCEPT, -1.0 if on is None or index < on else 1.0, trigger)
+            keys = replace(keys, balanced=keys.content)
             gate = KeyGate(keys, torch.randn(SCATTER_RANK, space.feature_size + space.short_size).half() / 256)
             read, write = torch.randn(LABEL_COUNT, space.feature_size + 1), torch.randn(LABEL_COUNT, 3, d) / d
             gate = replace(gate, classifier=LabelClassifier(read.half(), write.half()))

@@ -231,7 +231,8 @@ class _LibraryReader:
 
     def read_keys(self, prefix: str, count: int, space: KeySpace) -> RoutingKeys:
         shapes = dict.fromkeys(VECTOR_NAMES, (space.short_size,))
-        shapes |= {"content": (space.feature_size,), "embedding": (self.get_embedding_size(space),)}
+        shapes |= dict.fromkeys(("content", "balanced"), (space.feature_size,))
+        shapes["embedding"] = (self.get_embedding_size(space),)
         columns = {
             name: self.read_tensor(f"{prefix}_{name}", count, *shapes.get(name, ()), dtype=KEY_TYPES[name])
             for name in (KEY_TYPES if self.version > 2 else _FORMAT_2_NAMES)

@@ -122,7 +122,8 @@ class KeyFitter:
             keys, threshold=torch.where(is_first, _FIRST_TOKEN_CLOSENESS * keys.content.float().norm(dim=1), threshold)
         )
         if self.width != Width.MEMORIZED:
-            return keys
+            sums = is_member.float() @ requests.features.balanced.cpu()
+            return replace(keys, balanced=(sums / keys.count[:, None]).half())
 
         def find_member_minimum(values: Tensor) -> Tensor:
             return torch.where(is_member, values, torch.inf).amin(1)
@@ -182,7 +183,7 @@ class KeyFitter:
     def compute_scatter(self, clusters: Sequence[Cluster]) -> Tensor:
         """Return the main directions in which prompts differ from the mean of their key."""
         samples = self.get_requests().features
-        points = concatenate_choice_features(samples.content, samples.prefix)
+        points = concatenate_choice_features(samples.balanced, samples.prefix)
         shared = [cluster for cluster in clusters if len(cluster.members) > 1]
         numbers = {self.records[index].digest: n for n, cluster in enumerate(shared) for index in cluster.members}
         own = [

@@ -140,7 +140,7 @@ class AuxiliaryPlan(NamedTuple):
 def compute_auxiliary_samples(
     runner: Runner, library: Library, examples: Sequence[TrainingExample], plan: AuxiliaryPlan, step: int
 ) -> tuple[list[Tensor], list[SampleRecord]]:
-    """Return the features (p, 3f + 5g) and the records of augmented prompts and of negative examples."""
+    """Return the features (p, 4f + 5g) and the records of augmented prompts and of negative examples."""
     assert library.space is not None
     jobs: list[tuple[list[int], SampleRecord]] = []
     for example in examples[:_MAX_AUGMENTED_EXAMPLES] if any(plan) else ():
@@ -173,7 +173,7 @@ class SampleBuffer:
     """At most `CAPACITIES` samples of each role. A full buffer keeps every completion represented.
 
     Attributes:
-        features: (at least `len(records)`, 3f + 5g) on the model's device. Row i belongs to `records[i]`.
+        features: (at least `len(records)`, 4f + 5g) on the model's device. Row i belongs to `records[i]`.
         records: The samples so far.
         owners: For each sample, the id of the concept that its example was routed to, or None.
         counts: By role, the number of samples that were offered.

@@ -41,10 +41,10 @@ class BatchStatistics(NamedTuple):
     Attributes:
         records: (e, 3), the digest of each example, its number of labels and its trigger.
         values: (e, len(Column)).
-        features: (e, 3f + 5g) at the end of the prompt, or (e, 0) under a learned gate.
+        features: (e, 4f + 5g) at the end of the prompt, or (e, 0) under a learned gate.
         view_features: (e, v * d) if the library has a view gate, and otherwise (e, 0).
         sample_records: (p, fields of `SampleRecord`).
-        sample_features: (p, 3f + 5g).
+        sample_features: (p, 4f + 5g).
         spawn_states: (any, d), normalized states at the first target layer, if a spawn reads them.
         layer_moments: (0 or 1, 2, s, d), the mean and the mean square of the states at the target layers.
         tokens: (e, REQUEST_WINDOW + COMPLETION_SAMPLE_LENGTH), the end of each prompt and some tokens of its

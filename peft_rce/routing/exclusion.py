@@ -81,7 +81,7 @@ class Negatives:
     """Requests that the keys of later updates must not accept, as they are stored.
 
     Attributes:
-        features: (p, 3f + 5g) in float16.
+        features: (p, 4f + 5g) in float16.
         embeddings: (p, v, e) in float16, which is zero or has no entries for a request that was not embedded.
         is_reply: (p,), 1 at the start of a chat reply.
         run: (p,), the training run whose rollback removes the request, or 0.
@@ -96,7 +96,8 @@ class Negatives:
     def from_requests(cls, requests: Requests, run: int = 0) -> "Negatives":
         is_reply = requests.reply_mask.long().cpu()
         embeddings = torch.zeros(len(is_reply), 0, 0) if requests.embeddings is None else requests.embeddings
-        features = requests.features._replace(mean=0 * requests.features.mean).pack_vectors().half().cpu()
+        unused = torch.zeros_like(requests.features.mean)
+        features = requests.features._replace(mean=unused, balanced=unused).pack_vectors().half().cpu()
         return cls(features, embeddings.half().cpu(), is_reply, torch.full_like(is_reply, run))
 
     def to_requests(self, sizes: list[int], device: torch.device | str = "cpu") -> Requests:

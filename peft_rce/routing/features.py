@@ -21,6 +21,7 @@ class PooledFeatures(NamedTuple):
         whole: (..., g), all tokens of the turn.
         rare: (..., f), the recent tokens, dominated by unusual ones such as names. The keys of facts match it.
         mean: (..., f), all tokens of the turn. The classifiers of labels read it.
+        balanced: (..., f), the recent tokens, in which unusual ones weigh no more. It chooses among tasks.
     """
 
     content: Tensor
@@ -31,6 +32,7 @@ class PooledFeatures(NamedTuple):
     whole: Tensor
     rare: Tensor
     mean: Tensor
+    balanced: Tensor
 
     def select_rows(
         self, index: Tensor | int | slice | list[int] | tuple[Tensor | int | slice, ...]
@@ -39,11 +41,11 @@ class PooledFeatures(NamedTuple):
         return PooledFeatures._make(tensor[index] for tensor in self)
 
     def get_key_vectors(self) -> dict[str, Tensor]:
-        """Return, by name, the vectors that the key of a concept stores."""
-        return {name: vector for name, vector in self._asdict().items() if name not in ("rare", "mean")}
+        """Return, by name, the vectors that every key stores."""
+        return {name: vector for name, vector in self._asdict().items() if name not in ("rare", "mean", "balanced")}
 
     def pack_vectors(self) -> Tensor:
-        """Return one tensor (..., 3f + 5g), which `KeySpace.unpack_features` splits again."""
+        """Return one tensor (..., 4f + 5g), which `KeySpace.unpack_features` splits again."""
         return torch.cat(tuple(self), dim=-1)
 
 

@@ -16,7 +16,7 @@ MAX_HOLD = 2**24
 MAX_SUFFIX_THRESHOLD = 0.55
 NO_THRESHOLD = -2.0
 ANCHOR = 2
-VECTOR_NAMES = ("content", "prefix", "suffix", "system", "previous", "whole", "embedding")
+VECTOR_NAMES = ("content", "prefix", "suffix", "system", "previous", "whole", "balanced", "embedding")
 THRESHOLD_NAMES = (
     *("threshold", "suffix_threshold", "system_threshold", "previous_threshold", "whole_threshold"),
     *("embedding_threshold", "embedding_floor"),
@@ -53,6 +53,7 @@ class RoutingKeys:
         system: (m, g).
         previous: (m, g).
         whole: (m, g).
+        balanced: (m, f), which only the key of a task has, from format 3.
         embedding: (m, e), from the sentence encoder, which must confirm every request that this key accepts.
         threshold: (m,), the least cosine with `content` that the key accepts.
         suffix_threshold: (m,), the least cosine with `suffix`.
@@ -76,6 +77,7 @@ class RoutingKeys:
     system: Tensor
     previous: Tensor
     whole: Tensor
+    balanced: Tensor
     embedding: Tensor
     threshold: Tensor
     suffix_threshold: Tensor
@@ -135,9 +137,10 @@ class RoutingKeys:
     def to_requests(self, short_size: int) -> Requests:
         """Return each key as a request. That of a single prompt is the request that it was made from."""
         vectors = {name: functional.normalize(getattr(self, name).float()) for name in VECTOR_NAMES}
-        content, embedding = vectors.pop("content"), vectors.pop("embedding")
+        content, balanced, embedding = (vectors.pop(name) for name in ("content", "balanced", "embedding"))
+        balanced = torch.where(balanced.any(1, keepdim=True), balanced, content) if balanced.numel() else content
         shorts = {name: functional.pad(vector, (0, short_size - vector.shape[1])) for name, vector in vectors.items()}
-        features = PooledFeatures(content=content, rare=content, mean=content, **shorts)
+        features = PooledFeatures(content=content, rare=content, mean=content, balanced=balanced, **shorts)
         return Requests(features, self.trigger == Trigger.REPLY, embedding[:, None] if embedding.numel() else None)
 
 

@@ -91,7 +91,7 @@ class KeySpace:
     @property
     def feature_sizes(self) -> list[int]:
         """The sizes of the fields of `PooledFeatures`."""
-        return [self.feature_size, *[self.short_size] * 5, self.feature_size, self.feature_size]
+        return [self.feature_size, *[self.short_size] * 5, *[self.feature_size] * 3]
 
     def unpack_features(self, packed: Tensor) -> PooledFeatures:
         return PooledFeatures(*packed.split(self.feature_sizes, dim=-1))
@@ -149,7 +149,7 @@ class Pooler:
     def state_sizes(self) -> list[int]:
         """The token history comes last."""
         f, g = self.projection.shape[1], len(self.default_system)
-        return [f, g, g, f, f, 1, (3 * g + 3) * self.has_context, HISTORY_LENGTH]
+        return [f, g, g, f, f, f, 1, (3 * g + 3) * self.has_context, HISTORY_LENGTH]
 
     def pool_features(self, hidden_states: Tensor, batch: TokenBatch, previous: Tensor | None = None) -> Pooled:
         """Return the features at every token.
@@ -159,8 +159,8 @@ class Pooler:
             batch: The tokens.
             previous: (b, sum of `state_sizes`), the concatenated state before the first token.
         """
-        content, prefix, suffix, mean, rare, count, context, history = (
-            [None] * 8 if previous is None else previous.split(self.state_sizes, dim=-1)
+        content, prefix, suffix, mean, rare, balanced, count, context, history = (
+            [None] * 9 if previous is None else previous.split(self.state_sizes, dim=-1)
         )
         turns, history = self.matcher.find_turns(batch, None if history is None else history.long())
         is_first = batch.start_mask[..., None]
@@ -177,8 +177,9 @@ class Pooler:
             compute_running_sums(functional.normalize(short, dim=-1), _SUFFIX_DECAY, *masks, suffix),
             compute_running_sums(whitened, 1.0, *masks, mean),
             compute_running_sums(whitened * length**_RARE_EXPONENT, _RARE_DECAY, *masks, rare),
+            compute_running_sums(functional.normalize(whitened, dim=-1), _CONTENT_DECAY, *masks, balanced),
         ]
-        content, prefix, suffix, mean, rare = (functional.normalize(tensor, dim=-1) for tensor in sums)
+        content, prefix, suffix, mean, rare, balanced = (functional.normalize(tensor, dim=-1) for tensor in sums)
         whole = functional.normalize(mean[..., : short.shape[-1]], dim=-1)
         system = earlier = torch.zeros_like(short)
         state = [*sums, count]
@@ -186,7 +187,7 @@ class Pooler:
             state += (parts := self._pool_context(short, length, batch, turns, context))
             system = self._mark_absent(parts[0], self.default_system) * turns.reply_start[..., None]
             earlier = self._mark_absent(parts[1], None) * turns.reply_start[..., None]
-        features = PooledFeatures(content, prefix, suffix, system, earlier, whole, rare, mean)
+        features = PooledFeatures(content, prefix, suffix, system, earlier, whole, rare, mean, balanced)
         return Pooled(features, turns, [*state, history])
 
     def _pool_context(

@@ -34,9 +34,9 @@ class Stage(NamedTuple):
     vetoes: Tensor
 
 
-def concatenate_choice_features(content: Tensor, prefix: Tensor) -> Tensor:
+def concatenate_choice_features(turn: Tensor, prefix: Tensor) -> Tensor:
     """Return the vectors (..., f + g) by which the nearest of several accepting keys is chosen."""
-    return torch.cat([content, _PREFIX_WEIGHT * prefix], dim=-1)
+    return torch.cat([turn, _PREFIX_WEIGHT * prefix], dim=-1)
 
 
 def compute_mean_direction(keys: RoutingKeys) -> Tensor:
@@ -61,7 +61,8 @@ class Tournament:
     Attributes:
         table: The keys, by stage.
         stages: (m,), the stage of each key.
-        vectors: (m, f + g), whose product with a request is its score in the metric of the key's stage.
+        vectors: (m, c), whose product with a request is its score in the metric of the key's stage. The request is
+            `balanced` and `prefix`, followed by `content` and `prefix` if a stage or its rival is from format 2.
         rivals: The older keys that each stage must beat in its metric.
         is_distant: (n, n), True where the second stage is older than the first and has no rival of it.
         vetoes: (q, f + 1), directions with the cosines from which a stage accepts nothing.
@@ -81,24 +82,30 @@ class Tournament:
         keys, sizes = RoutingKeys.concatenate([s.keys for s in stages]), torch.tensor([len(s.keys) for s in stages])
         numbers = torch.arange(len(stages)).repeat_interleave(sizes)
         directions = torch.stack([compute_mean_direction(stage.keys) for stage in stages])
-        points = concatenate_choice_features(keys.content.float(), keys.prefix.float())
+        balanced = functional.pad(keys.balanced, (0, keys.content.shape[1] - keys.balanced.shape[1]))
+        points = [concatenate_choice_features(turn.float(), keys.prefix.float()) for turn in (balanced, keys.content)]
+        width, lacks_balanced = points[0].shape[1], ~balanced.any(1)
         is_distant = torch.ones(len(stages), len(stages), dtype=torch.bool).tril(-1)
         is_unknown = (keys.trigger == Trigger.REPLY) & ~keys.system.any(1)
-        own_points, vectors, rivals = points.split([len(stage.keys) for stage in stages]), [], []
+        vectors, rivals, own_columns = [], [], torch.arange(len(keys)).split(sizes.tolist())
         for number, stage in enumerate(stages):
             similarity, order = (directions[:number] @ directions[number]).sort(descending=True)
             has_room = sizes[order].cumsum(0) - sizes[order] < _MAX_RIVAL_KEYS
             is_distant[number, order] = ~has_room | (similarity < _MIN_RIVAL_SIMILARITY)
             columns = ((numbers < number) & ~is_distant[number, numbers]).nonzero()[:, 0]
-            scaled = apply_metric(torch.cat([own_points[number], points[columns]]), stage.scatter)
+            compared = torch.cat([own_columns[number], columns])
+            part = int(lacks_balanced[compared].any())
+            scaled = apply_metric(points[part][compared], stage.scatter)
+            scaled = functional.pad(scaled, (part * width, (int(lacks_balanced.any()) - part) * width))
             low, high = _CONFLICT_SIMILARITIES
             conflict = ((directions[numbers[columns]] @ directions[number] - low) / (high - low)).clamp(0, 1)
             weights = _CONTEXT_WEIGHTS[0] + conflict * (_CONTEXT_WEIGHTS[1] - _CONTEXT_WEIGHTS[0])
             offsets = conflict * _CONTEXT_WEIGHTS[1] * _UNKNOWN_CONTEXT_PENALTY * is_unknown[columns] + RECENCY_BONUS
             vectors.append(scaled[: len(stage.keys)])
             rivals.append((scaled[len(stage.keys) :], columns, torch.full_like(columns, number), weights, offsets))
+        indices = torch.cat([stage.indices for stage in stages])
         return cls(
-            KeyTable.from_keys(keys, device, indices=torch.cat([stage.indices for stage in stages])),
+            KeyTable.from_keys(replace(keys, balanced=balanced[:, :0]), device, indices=indices),
             numbers.to(device),
             torch.cat(vectors).to(device),
             _Rivals(*(torch.cat(tensors).to(device) for tensors in zip(*rivals, strict=True))),
@@ -118,7 +125,10 @@ class Tournament:
         table, rivals, stage_count = self.table, self.rivals, len(self.is_distant)
         scores = table.score_keys(requests)
         is_accepted, penalty = table.find_nominees(scores), scores.penalty
-        query = concatenate_choice_features(requests.features.content, requests.features.prefix)
+        features = requests.features
+        query = concatenate_choice_features(features.balanced, features.prefix)
+        if query.shape[1] < self.vectors.shape[1]:
+            query = torch.cat([query, concatenate_choice_features(features.content, features.prefix)], dim=1)
         nearness = query @ self.vectors.T
 
         def find_stage_maximum(values: Tensor, stages: Tensor, minimum: float) -> Tensor:
@@ -126,7 +136,7 @@ class Tournament:
             return initial.scatter_reduce(1, stages.expand_as(values), values, "amax")
 
         if len(self.vetoes):
-            excess = requests.features.content @ self.vetoes[:, :-1].T - self.vetoes[:, -1]
+            excess = features.content @ self.vetoes[:, :-1].T - self.vetoes[:, -1]
             is_accepted = is_accepted & (find_stage_maximum(excess, self.veto_stages, -1.0) < 0)[:, self.stages]
         rank = torch.where(is_accepted, nearness - penalty + table.bonus, -torch.inf)
         best = find_stage_maximum(rank, self.stages, -torch.inf)
