@@ -17,6 +17,17 @@ from transformers import PreTrainedModel
 from . import upstream
 
 _MIN_WEIGHT_ELEMENTS, _MIN_HIDDEN_SIZE = 2**16, 256
+_MAX_BLOCK_ROWS, _ROW_MULTIPLE = 256, 16
+
+
+def _map_blocks(function: Callable[[Tensor], Tensor], rows: Tensor) -> Tensor:
+    """Apply `function` to blocks of few sizes, because oneDNN compiles and keeps 0.7 MB of code for each shape."""
+    return torch.cat(
+        [
+            function(functional.pad(block, (0, 0, 0, -len(block) % _ROW_MULTIPLE)).contiguous())[: len(block)]
+            for block in rows.split(_MAX_BLOCK_ROWS)
+        ]
+    )
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -25,16 +36,18 @@ class _FrozenLinear(torch.autograd.Function):
         # torch saves the same tensor, so a checkpoint can recompute this call outside the mode.
         context.save_for_backward(weight.T)
         # oneDNN repacks its second operand at each call, so that is the smaller one.
-        if len(rows) < len(weight):
-            return upstream.multiply_with_onednn(weight, rows).T.contiguous()
-        return upstream.multiply_with_onednn(rows, weight)
+        return _map_blocks(lambda block: upstream.multiply_with_onednn(weight, block).T, rows)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        weight, gradient = context.saved_tensors[0].T, gradient.contiguous().to_mkldnn()
-        shape = len(gradient), weight.shape[1]
-        return torch.ops.aten.mkldnn_linear_backward_input(shape, gradient, weight).to_dense(), None
+        weight = context.saved_tensors[0].T
+
+        def backpropagate_block(block: Tensor) -> Tensor:
+            shape = len(block), weight.shape[1]
+            return torch.ops.aten.mkldnn_linear_backward_input(shape, block.to_mkldnn(), weight).to_dense()
+
+        return _map_blocks(backpropagate_block, gradient), None
 
 
 def _is_supported(inputs: Tensor, weight: Tensor) -> bool:

@@ -18,6 +18,7 @@ def test_onednn_changes_no_loss_or_gradient(model_type, checkpointing, monkeypat
     calls, results, multiply = [], [], upstream.multiply_with_onednn
     monkeypatch.setattr(upstream, "multiply_with_onednn", lambda *args: calls.append(1) or multiply(*args))
     monkeypatch.setattr(cpu_linear, "_MIN_WEIGHT_ELEMENTS", 0)
+    monkeypatch.setattr(cpu_linear, "_MAX_BLOCK_ROWS", 32)
     monkeypatch.setattr(cpu_linear, "_is_onednn_faster", lambda: True)
     for min_hidden_size in (2**30, 0):
         assert not calls
