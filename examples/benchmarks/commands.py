@@ -1,6 +1,6 @@
 """What a user waits for: whole commands, and the same work from Python.
 
-python examples/benchmarks/commands.py DATA [PART]
+python examples/benchmarks/commands.py DATA [PART] [--model ID] [--task STREAM/TASK]
 """
 
 import argparse
@@ -19,7 +19,7 @@ from statistics import median
 from typing import Any
 
 import torch
-from common import LEARNING_RATE, Benchmark, Rows, read_jsonl, save_result
+from common import DEFAULT_MODEL, LEARNING_RATE, Benchmark, Rows, read_jsonl, save_result
 from datasets import Dataset
 from peft import PeftModel
 from support import MODEL as CHAT_MODEL
@@ -34,6 +34,7 @@ from peft_rce.evolution.negatives import read_passages
 from peft_rce.inspection import inspect_adapter, inspect_model
 
 COMMAND = (sys.executable, "-m", "peft_rce.cli")
+DEFAULT_TASK = "intents/1-banking"
 SYSTEM_TOKENS, CHAT_ROWS, CHAT_TEST_ROWS = 300, 64, 50
 FIRST_TOKEN_FACT_COUNT, FIRST_TOKEN_TEXT_LENGTH = 15, 175
 STOCK_LORA = """
@@ -243,8 +244,12 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     parser.add_argument("part", nargs="?", choices=parts)
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--task", default=DEFAULT_TASK)
     arguments = parser.parse_args()
-    first_task = arguments.data.resolve() / "streams/intents/1-banking"
+    options = (arguments.model, arguments.task)
+    suffix = "".join(f"_{Path(name).name}" for name in options if name not in (DEFAULT_MODEL, DEFAULT_TASK))
+    task_directory = arguments.data.resolve() / "streams" / arguments.task
     for part in [arguments.part] if arguments.part else parts:
         with tempfile.TemporaryDirectory() as temporary, chdir(temporary):
-            save_result(f"speed/commands_{part}", parts[part](Benchmark(), first_task))
+            save_result(f"speed/commands_{part}{suffix}", parts[part](Benchmark(arguments.model), task_directory))

@@ -21,6 +21,7 @@ from peft_rce.evaluation.routes import find_routes
 from peft_rce.modeling.packing import describe_padded, isolates_sequences, pack_sequences
 
 RESULTS = Path(__file__).absolute().with_name("results")
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M"
 BATCH_SIZE, LEARNING_RATE = 8, 1e-3
 PEER_RATES = (5e-4, 1e-3, 2e-3)
 
@@ -46,7 +47,7 @@ def save_result(name: str, result: dict[str, Any]) -> None:
 class Benchmark:
     """One base model, and training on it by the protocol: batch 8, AdamW at 1e-3, a cosine schedule for each task."""
 
-    def __init__(self, name: str = "HuggingFaceTB/SmolLM2-135M", dtype: str = "float32") -> None:
+    def __init__(self, name: str = DEFAULT_MODEL, dtype: str = "float32") -> None:
         self.sorts_by_length = False
         """Whether each batch has rows of similar length. The batches are still shuffled."""
         self.name, self.dtype, self.tokenizer = name, dtype, AutoTokenizer.from_pretrained(name)
