@@ -69,9 +69,9 @@ class _OneDNNMode(TorchFunctionMode):
     ) -> Any:
         if function is not functional.linear or kwargs or not _is_supported(*args[:2]):
             return function(*args, **kwargs or {})
-        inputs, weight, bias = (*args, None)[:3]
+        inputs, weight, *bias = args
         outputs = _FrozenLinear.apply(inputs.reshape(-1, weight.shape[1]), weight).view(*inputs.shape[:-1], -1)
-        return outputs if bias is None else outputs + bias
+        return outputs + bias[0] if bias and bias[0] is not None else outputs
 
 
 @cache
