@@ -26,6 +26,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
     "no_step_correction": {"correct_steps": False},
     "no_parents": {"warm_start": False},
+    "no_descendant_rule": {f"{EVOLUTION}.parents._DESCENDANT_TOLERANCE": 0.0},
     "no_parent_temperatures": {f"{EVOLUTION}.parents._TEMPERATURES": (1.0,)},
     "no_recomputed_gradient": {f"{EVOLUTION}.engine.recompute_gradient": lambda *_: False},
     "no_read_scale": {f"{EVOLUTION}.candidate.CandidateParameters.get_read_scale": lambda *_: 1.0},

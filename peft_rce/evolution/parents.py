@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import combinations
 from typing import NamedTuple
 
@@ -24,6 +24,8 @@ _NEIGHBOR_COUNT = 3
 _MAX_EXAMPLES, _MAX_POSITIONS = 8, 16
 _ZERO_EDIT_DISCOUNT = 0.7
 """Any concept saves the nats of the format, such as the end token, which the zero edit learns in a step or two."""
+_DESCENDANT_TOLERANCE = 1.35
+"""A descendant has been trained on more tasks, and learns a new one faster even from a somewhat higher loss."""
 _TEMPERATURES = (1.0, 1.5, 2.0, 3.0)
 """A useful parent is often confidently wrong, which one step corrects. Each start gets its best temperature."""
 
@@ -88,10 +90,28 @@ def select_lineage(
         losses += torch.stack([_compute_losses(batch, lineage) for lineage in lineages]).to(losses.device)
     nats = gather_rows([losses])[0].sum(0).nan_to_num(math.inf).amin(1).tolist()
     nats[0] *= _ZERO_EDIT_DISCOUNT if routed is None else 1.0
-    lengths = [
-        loss + len(lineage.parents) * math.log(len(library) + 1) for loss, lineage in zip(nats, lineages, strict=True)
-    ]
-    return lineages[lengths.index(min(lengths))]
+    lengths = {
+        lineage.parents: loss + len(lineage.parents) * math.log(len(library) + 1)
+        for loss, lineage in zip(nats, lineages, strict=True)
+    }
+    return lineages[list(lengths).index(choose_parents(library.stored, lengths))]
+
+
+def choose_parents(concepts: Sequence[Concept], lengths: Mapping[tuple[str, ...], float]) -> tuple[str, ...]:
+    """Return the parents with the shortest description length, or their newest descendant if it is nearly as short.
+
+    Args:
+        concepts: The library, oldest first.
+        lengths: The description length in nats for each tuple of parent ids that was tried.
+    """
+    best = choice = min(lengths, key=lengths.__getitem__)
+    limit = min(_DESCENDANT_TOLERANCE * lengths[best], lengths.get((), math.inf))
+    ancestors: dict[str, set[str]] = {}
+    for concept in concepts:
+        ancestors[concept.id] = set(concept.parents).union(*(ancestors.get(id, ()) for id in concept.parents))
+        if best and ancestors[concept.id].issuperset(best) and lengths.get((concept.id,), math.inf) < limit:
+            choice = (concept.id,)
+    return choice
 
 
 def _find_neighbors(

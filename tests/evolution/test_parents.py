@@ -6,7 +6,7 @@ from peft import PeftModel
 
 from peft_rce.concepts.concept import Concept
 from peft_rce.concepts.edit import Edit, compute_delta
-from peft_rce.evolution.parents import create_lineage
+from peft_rce.evolution.parents import choose_parents, create_lineage
 from tests.learning import (
     PROMPT_LENGTH,
     compute_accuracy,
@@ -73,6 +73,24 @@ def test_the_spawning_step_applies_the_gradient_at_the_inherited_weights(directo
 def test_without_warm_start_a_concept_has_no_parent():
     model = train_related_task(train_task(create_rce_model(warm_start=False), 0), 20)
     assert [concept.parents for concept in model.concepts] == [(), ()]
+
+
+@pytest.mark.parametrize(
+    ("lengths", "expected"),
+    [
+        ({(): 100, ("a",): 60, ("child",): 62, ("grandchild",): 70}, ("grandchild",)),
+        ({(): 100, ("a",): 60, ("child",): 62, ("grandchild",): 90}, ("child",)),
+        ({(): 61, ("a",): 60, ("child",): 62}, ("a",)),
+        ({(): 100, ("a",): 60, ("b",): 61}, ("a",)),
+        ({(): 100, ("a", "b"): 60, ("child",): 61}, ("a", "b")),
+        ({(): 60, ("child",): 61}, ()),
+    ],
+)
+def test_a_descendant_replaces_the_best_parent_if_it_is_nearly_as_good(lengths, expected):
+    edit = Edit.from_basis(torch.zeros(1, 2, 1))
+    parents = {"a": (), "b": (), "child": ("a",), "grandchild": ("child",)}
+    concepts = [Concept(edit, torch.empty(0), torch.empty(0), id=id, parents=own) for id, own in parents.items()]
+    assert choose_parents(concepts, lengths) == expected
 
 
 @pytest.mark.parametrize("seed", range(4))
