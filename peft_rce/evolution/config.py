@@ -67,7 +67,7 @@ class EvolutionConfig:
     average: bool = True
     """Whether a concept gets the average of its latest weights, where the learning rate has not been annealed."""
     correct_steps: bool = True
-    """Whether the steps of torch's Adam or AdamW on new examples are orthogonalized, turned and doubled."""
+    """Whether each step of torch's Adam or AdamW is turned toward the latest gradient, orthogonalized and doubled."""
     generator: bool = False
     """Whether an MLP proposes a new candidate's basis (Eq. 3)."""
     generator_width: int = 64

@@ -64,7 +64,6 @@ class StepDecision(NamedTuple):
     has_examples: bool
     applies_gradient: bool
     has_spawned: bool = False
-    corrects_step: bool = False
 
 
 class EvolutionEngine:
@@ -299,10 +298,7 @@ class EvolutionEngine:
         self.admitted = self.admitted.update_history(events=self.admitted.events, steps=self.admitted.steps + 1)
         if (state := self.state) is None:
             return StepDecision(True, applies_gradient=False)
-        known_count = state.example_count
         state.add_step(step, config.kl_limit)
-        # On examples that it has seen, faster learning only makes the candidate memorize them.
-        corrects_step = config.correct_steps and 2 * (state.example_count - known_count) >= len(step.examples)
         if config.prompt_edit:
             state.choose_onset(len(step.examples))
         self._admission = None
@@ -313,7 +309,7 @@ class EvolutionEngine:
             self.parameters.add_penalty_gradients(
                 state.weights, state.pooled_state, self.admitted, state.parents, features
             )
-        return StepDecision(True, applies_gradient, state is not previous, corrects_step)
+        return StepDecision(True, applies_gradient, has_spawned=state is not previous)
 
     def _start_run(self) -> None:
         """Number the run even if it adds nothing, so that its rollback does not undo the run before."""

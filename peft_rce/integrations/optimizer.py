@@ -60,7 +60,7 @@ def _decide_step(optimizer: Optimizer) -> None:
         if not decision.applies_gradient:
             engine.parameters.zero_grad()
         # Other optimizers may keep a copy of the weights, which a correction would not reach.
-        elif decision.corrects_step and isinstance(optimizer, torch.optim.Adam):
+        elif engine.config.correct_steps and isinstance(optimizer, torch.optim.Adam):
             binding.weights_before_step = engine.parameters.copy_weights()
 
 

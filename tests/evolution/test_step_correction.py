@@ -5,7 +5,7 @@ import torch
 from torch.testing import assert_close
 
 from peft_rce.evolution.step_correction import correct_step, orthogonalize_rows
-from tests.learning import create_optimizer, create_rce_model, create_task_batch, run_steps
+from tests.learning import create_rce_model, create_task_batch, run_steps
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -40,16 +40,3 @@ def test_only_the_steps_of_adam_are_corrected(optimizer_class, correct_steps, fa
     run_steps(model, optimizer, [create_task_batch(0, 8)])
     assert weight.norm().item() == pytest.approx(factor * lengths[0])
     assert lengths[0] > 0
-
-
-def test_a_step_on_repeated_examples_is_not_corrected():
-    model, batch = create_rce_model(), create_task_batch(0, 8)
-    weight, optimizer, uncorrected = (
-        model.concepts.adapter.engine.parameters.candidate_write_0,
-        create_optimizer(model),
-        [],
-    )
-    optimizer.register_step_post_hook(lambda *_: uncorrected.append(weight.detach().clone()))
-    for is_corrected, examples in ((True, batch), (False, batch), (True, create_task_batch(0, 8, seed=1))):
-        run_steps(model, optimizer, [examples])
-        assert torch.equal(weight, uncorrected[-1]) != is_corrected
